@@ -1,0 +1,260 @@
+//! The process that talks to NVML. It writes reports to stdout, and takes a
+//! last sample when stdin ends.
+
+use super::Report;
+use super::devices::{self, Gpu};
+use super::readings::{READINGS, Reading};
+use crate::recorder::gap;
+use crate::{cli, stop};
+use nix::sys::resource::{Resource, setrlimit};
+use nvml_wrapper::enums::event::XidError;
+use nvml_wrapper::error::NvmlError;
+use prost::Message;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+use trainmeter_proto::{GpuInventory, Kind, Metric, Payload, Sample, Unavailable, Xid};
+use trainmeter_supervisor::monotonic_ns;
+
+/// Each GPU takes its turn at the slow readings in another round.
+const OCCASIONAL_ROUNDS: usize = 10;
+const MOST_XIDS_A_ROUND: usize = 16;
+
+#[derive(clap::Args)]
+pub struct ProbeOptions {
+    #[arg(long, value_parser = cli::duration)]
+    interval: Duration,
+    /// Announce every call, so that one that hangs or crashes can be named
+    #[arg(long)]
+    trace: bool,
+    /// A `UUID/reading` or a `UUID` to leave alone
+    #[arg(long)]
+    skip: Vec<String>,
+}
+
+struct Reporter<'a> {
+    output: BufWriter<File>,
+    options: &'a ProbeOptions,
+}
+
+impl Reporter<'_> {
+    fn send(&mut self, report: Report) {
+        let _ = self.output.write_all(&report.encode_length_delimited_to_vec());
+    }
+
+    fn record(&mut self, monotonic_ns: i64, kind: Kind) {
+        self.send(Report { monotonic_ns, payload: Some(Payload { kind: Some(kind) }), ..Report::default() });
+    }
+
+    fn warn(&mut self, warning: String) {
+        self.send(Report { warning, ..Report::default() });
+    }
+
+    /// Whether `what` may be asked of this GPU.
+    fn may_call(&mut self, uuid: &str, what: &str) -> bool {
+        if !self.options.trace {
+            return true;
+        }
+        let calling = format!("{uuid}/{what}");
+        if self.options.skip.iter().any(|skip| *skip == calling || skip == uuid) {
+            return false;
+        }
+        self.send(Report { calling, ..Report::default() });
+        let _ = self.output.flush();
+        true
+    }
+
+    fn end_round(&mut self) -> io::Result<()> {
+        self.send(Report::default());
+        self.output.flush()
+    }
+}
+
+pub fn serve(options: &ProbeOptions) -> anyhow::Result<()> {
+    // A crash must not leave a core file in the job's folder, nor a driver's chatter in our reports.
+    setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
+    let output = BufWriter::new(File::from(io::stdout().as_fd().try_clone_to_owned()?));
+    nix::unistd::dup2_stdout(io::stderr())?;
+    let mut reporter = Reporter { output, options };
+
+    let found = devices::load().and_then(|nvml| {
+        // Never shut down: that is slow, and the process ends anyway.
+        let nvml = Box::leak(Box::new(nvml));
+        devices::find(nvml).map_err(|error| format!("NVML cannot list GPUs: {error}"))
+    });
+    let (gpus, absence) = match found {
+        Ok(found) => {
+            found.warning.into_iter().for_each(|warning| reporter.warn(warning));
+            (found.gpus, found.absence)
+        }
+        Err(absence) => (Vec::new(), absence),
+    };
+    let mut watched: Vec<Watched<'_>> = gpus.into_iter().map(Watched::new).collect();
+    let gpus = watched.iter_mut().map(|watched| watched.describe(&mut reporter)).collect();
+    reporter.record(monotonic_ns(), Kind::GpuInventory(GpuInventory { gpus, absence }));
+    reporter.end_round()?;
+
+    let (mut next, mut last_round) = (Instant::now(), watched.is_empty());
+    let mut round = 0;
+    while !last_round {
+        let wait = next.saturating_duration_since(Instant::now());
+        last_round = round > 0 && stop::first_readable([io::stdin().as_fd()], wait).is_some();
+        for (index, gpu) in watched.iter_mut().enumerate() {
+            // Not in the first and last rounds, which should be close to the job's ends.
+            let its_turn = round > 0 && (round - 1) % OCCASIONAL_ROUNDS == index % OCCASIONAL_ROUNDS;
+            gpu.sample(its_turn && !last_round, last_round, &mut reporter);
+        }
+        reporter.end_round()?;
+        next = (next + options.interval).max(Instant::now());
+        round += 1;
+    }
+    std::mem::forget(watched);
+    Ok(())
+}
+
+struct Watched<'nvml> {
+    gpu: Gpu<'nvml>,
+    /// The readings that this GPU or driver will never have.
+    unsupported: Vec<&'static str>,
+    /// The last reason given for each metric that has failed.
+    reasons: BTreeMap<Metric, String>,
+    answered_ns: i64,
+    /// Why the GPU has stopped answering altogether.
+    silence: Option<String>,
+}
+
+fn is_permanent(error: &NvmlError) -> bool {
+    use NvmlError::*;
+    matches!(error, NotSupported | FailedToLoadSymbol(_) | FunctionNotFound)
+}
+
+fn reason(error: &NvmlError) -> String {
+    match error {
+        NvmlError::NotSupported => "this GPU does not report it".into(),
+        error if is_permanent(error) => "this driver is too old to report it".into(),
+        NvmlError::GpuLost => "the GPU has fallen off the bus".into(),
+        error => format!("NVML: {error}"),
+    }
+}
+
+impl<'nvml> Watched<'nvml> {
+    fn new(gpu: Gpu<'nvml>) -> Self {
+        Self {
+            gpu,
+            unsupported: Vec::new(),
+            reasons: BTreeMap::new(),
+            answered_ns: monotonic_ns(),
+            silence: None,
+        }
+    }
+
+    fn describe(&mut self, reporter: &mut Reporter<'_>) -> trainmeter_proto::Gpu {
+        if reporter.may_call(&self.gpu.uuid, "xid") {
+            self.gpu.watch_xids();
+        }
+        if reporter.may_call(&self.gpu.uuid, "inventory") {
+            return self.gpu.describe();
+        }
+        trainmeter_proto::Gpu { uuid: self.gpu.uuid.clone(), ..Default::default() }
+    }
+
+    fn sample(&mut self, its_turn: bool, last: bool, reporter: &mut Reporter<'_>) {
+        let now_ns = monotonic_ns();
+        let mut sample = Sample::of(&self.gpu.uuid);
+        let mut failures = Vec::new();
+        for reading in READINGS.iter().filter(|reading| its_turn || !reading.occasional) {
+            let has_it = sample.get(reading.metrics[0]).is_some();
+            if !has_it && !self.unsupported.contains(&reading.name) {
+                self.take(reading, &mut sample, &mut failures, reporter);
+            }
+        }
+        self.note_silence(&sample, failures.first(), now_ns, last, reporter);
+
+        failures
+            .retain(|(metric, reason)| self.reasons.insert(*metric, reason.clone()).as_ref() != Some(reason));
+        for alike in failures.chunk_by(|a, b| a.1 == b.1) {
+            let unavailable = Unavailable {
+                subject: self.gpu.uuid.clone(),
+                metrics: alike.iter().map(|&(metric, _)| metric.into()).collect(),
+                reason: alike[0].1.clone(),
+            };
+            reporter.record(now_ns, Kind::Unavailable(unavailable));
+        }
+        if !sample.metrics.is_empty() {
+            reporter.record(now_ns, Kind::GpuSample(sample));
+        }
+        self.report_xids(reporter);
+    }
+
+    fn take(
+        &mut self,
+        reading: &Reading,
+        sample: &mut Sample,
+        failures: &mut Vec<(Metric, String)>,
+        reporter: &mut Reporter<'_>,
+    ) {
+        let mut fail_all = |reason: String| {
+            failures.extend(reading.metrics.iter().map(|&metric| (metric, reason.clone())));
+        };
+        if !reporter.may_call(&self.gpu.uuid, reading.name) {
+            return fail_all("NVML hung or crashed when asked for it".into());
+        }
+        let permanent = match (reading.read)(&mut self.gpu) {
+            Err(error) => {
+                fail_all(reason(&error));
+                is_permanent(&error)
+            }
+            Ok(values) => {
+                for (&metric, value) in reading.metrics.iter().zip(&values) {
+                    match value {
+                        Ok(value) => sample.add(metric, *value),
+                        Err(error) => failures.push((metric, reason(error))),
+                    }
+                }
+                !values.is_empty() && values.iter().all(|value| value.as_ref().is_err_and(is_permanent))
+            }
+        };
+        if permanent {
+            self.unsupported.push(reading.name);
+        }
+    }
+
+    fn note_silence(
+        &mut self,
+        sample: &Sample,
+        failure: Option<&(Metric, String)>,
+        now_ns: i64,
+        last: bool,
+        reporter: &mut Reporter<'_>,
+    ) {
+        let uuid = &self.gpu.uuid;
+        let answered = !sample.metrics.is_empty();
+        if let (false, None, Some((_, reason))) = (answered, &self.silence, failure) {
+            reporter.warn(format!("{uuid} does not answer ({reason}), so its figures are missing"));
+            self.silence = Some(format!("{uuid}: {reason}"));
+        }
+        if let Some(reason) = self.silence.take_if(|_| answered || last) {
+            reporter.record(now_ns, gap("gpu", self.answered_ns, now_ns, &reason));
+        }
+        if answered {
+            self.answered_ns = now_ns;
+        }
+    }
+
+    fn report_xids(&self, reporter: &mut Reporter<'_>) {
+        let Some(set) = self.gpu.xids.as_ref().filter(|_| reporter.may_call(&self.gpu.uuid, "xid")) else {
+            return;
+        };
+        let events = std::iter::from_fn(|| set.wait(0).ok()).take(MOST_XIDS_A_ROUND);
+        for error in events.filter_map(|event| event.event_data) {
+            let code = match error {
+                XidError::Value(code) => Some(code),
+                XidError::Unknown => None,
+            };
+            let uuid = self.gpu.uuid.clone();
+            reporter.record(monotonic_ns(), Kind::Xid(Xid { uuid, code }));
+        }
+    }
+}

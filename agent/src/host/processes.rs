@@ -1,0 +1,146 @@
+//! What the job's own processes use.
+//!
+//! The job's cgroup may be a whole login session, so it cannot say. Nor can
+//! sysinfo, which leaves out children that have ended, such as last epoch's
+//! data loaders. The kernel adds those to whoever reaps them, and the
+//! supervisor reaps the orphans, so the sum over its tree misses nothing.
+
+use super::keyed_number;
+use nix::unistd::{SysconfVar, sysconf};
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use trainmeter_proto::{Metric, Sample};
+
+pub struct JobProcesses {
+    proc: PathBuf,
+    supervisor: u32,
+    recorder: u32,
+    /// Whether each process is the job's. On a busy node, few are read twice.
+    known: HashMap<u32, bool>,
+    /// CPU ticks, bytes read and bytes written.
+    highest: [i64; 3],
+}
+
+struct Stat {
+    parent: u32,
+    own_ticks: i64,
+    reaped_ticks: i64,
+    resident_pages: i64,
+    is_cat: bool,
+}
+
+impl JobProcesses {
+    pub fn new(root: &Path, supervisor: u32, recorder: u32) -> Self {
+        Self { proc: root.join("proc"), supervisor, recorder, known: HashMap::new(), highest: [0; 3] }
+    }
+
+    fn file(&self, pid: u32, name: &str) -> Option<String> {
+        let bytes = fs::read(self.proc.join(format!("{pid}/{name}"))).ok()?;
+        Some(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    fn stat(&self, pid: u32) -> Option<Stat> {
+        let text = self.file(pid, "stat")?;
+        // The name before the fields may hold anything, brackets too.
+        let (name, fields) = text.rsplit_once(") ")?;
+        let fields: Vec<&str> = fields.split(' ').collect();
+        let field = |number: usize| fields.get(number - 3)?.parse::<i64>().ok();
+        Some(Stat {
+            parent: field(4)? as u32,
+            own_ticks: field(14)? + field(15)?,
+            reaped_ticks: field(16)? + field(17)?,
+            resident_pages: field(24)?,
+            is_cat: name.ends_with("(cat"),
+        })
+    }
+
+    fn is_the_jobs(&mut self, pid: u32) -> bool {
+        if let Some(&known) = self.known.get(&pid) {
+            return known;
+        }
+        let ours = [self.supervisor, self.recorder].contains(&pid);
+        let Some(stat) = self.stat(pid).filter(|_| !ours) else {
+            return false;
+        };
+        // A `cat` right under the supervisor is its own.
+        let verdict = match stat.parent == self.supervisor {
+            true => !stat.is_cat,
+            false => self.is_the_jobs(stat.parent),
+        };
+        self.known.insert(pid, verdict);
+        verdict
+    }
+
+    pub fn read(&mut self, sample: &mut Sample) {
+        // In another PID namespace's /proc, our numbers mean other processes.
+        let is_our_proc = self.stat(self.recorder).is_some_and(|stat| stat.parent == self.supervisor);
+        let (Some(supervisor), true) = (self.stat(self.supervisor), is_our_proc) else {
+            return;
+        };
+        // A parent is read before its child: one that is reaped meanwhile is missed, not doubled.
+        let io_of = |this: &Self, pid| {
+            let text = this.file(pid, "io")?;
+            Some([keyed_number(&text, "read_bytes:")?, keyed_number(&text, "write_bytes:")?])
+        };
+        let mut io = io_of(self, self.supervisor);
+        let listed = fs::read_dir(&self.proc).into_iter().flatten().flatten();
+        let mut pids: Vec<u32> =
+            listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        pids.sort_unstable();
+        self.known.retain(|pid, _| pids.binary_search(pid).is_ok());
+        pids.retain(|&pid| self.is_the_jobs(pid));
+
+        let (mut ticks, mut pages) = (supervisor.reaped_ticks, 0);
+        for (pid, stat) in pids.iter().filter_map(|&pid| Some((pid, self.stat(pid)?))) {
+            ticks += stat.own_ticks + stat.reaped_ticks;
+            pages += stat.resident_pages;
+            if let (Some(total), Some([read, written])) = (&mut io, io_of(self, pid)) {
+                *total = [total[0] + read, total[1] + written];
+            }
+        }
+        let [read, written] = io.unwrap_or_default();
+        for (highest, now) in self.highest.iter_mut().zip([ticks, read, written]) {
+            *highest = now.max(*highest);
+        }
+
+        let setting = |name| sysconf(name).ok().flatten();
+        if let Some(ticks_per_s) = setting(SysconfVar::CLK_TCK) {
+            sample.add(Metric::HostCpuNs, self.highest[0] * (1_000_000_000 / ticks_per_s));
+        }
+        if io.is_some() {
+            sample.add(Metric::HostDiskReadBytes, self.highest[1]);
+            sample.add(Metric::HostDiskWrittenBytes, self.highest[2]);
+        }
+        if let (Some(page_bytes), false) = (setting(SysconfVar::PAGE_SIZE), pids.is_empty()) {
+            sample.add(Metric::HostRssBytes, pages * page_bytes);
+        }
+        sample.add(Metric::HostProcesses, pids.len() as i64);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stat(name: &str, parent: u32, own: u32, reaped: u32) -> String {
+        format!("1 ({name}) S {parent} 0 0 0 0 0 0 0 0 0 {own} 0 {reaped} 0 0 0 0 0 0 0 10 0")
+    }
+
+    #[test]
+    fn counts_the_job_and_its_dead_but_not_the_agent_or_strangers() {
+        let root = crate::host::tree(&[
+            ("proc/10/stat", &stat("trainmeter", 1, 9000, 100)),
+            ("proc/11/stat", &stat("a) tricky (name", 10, 200, 300)),
+            ("proc/12/stat", &stat("recorder", 10, 9000, 0)),
+            ("proc/13/stat", &stat("probe", 12, 9000, 0)),
+            ("proc/14/stat", &stat("stranger", 1, 9000, 0)),
+            ("proc/5/stat", &stat("loader", 11, 400, 0)),
+        ]);
+        let mut sample = Sample::default();
+        JobProcesses::new(root.path(), 10, 12).read(&mut sample);
+        assert_eq!(sample.get(Metric::HostCpuNs), Some(10_000_000_000));
+        assert_eq!(sample.get(Metric::HostProcesses), Some(2));
+        assert_eq!(sample.get(Metric::HostDiskReadBytes), None);
+    }
+}

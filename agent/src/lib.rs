@@ -1,0 +1,15 @@
+//! Everything that runs beside a job.
+//!
+//! [`run`] turns the process into the job's supervisor, which starts the
+//! [`recorder`], which starts the [`gpu`] probe. The recorder reads [`logs`],
+//! samples the [`host`] and hands its records to [`delivery`].
+
+pub mod cli;
+pub mod delivery;
+pub mod gpu;
+mod host;
+pub mod logs;
+pub mod recorder;
+pub mod run;
+mod stop;
+pub mod user;

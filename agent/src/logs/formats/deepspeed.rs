@@ -1,0 +1,53 @@
+//! `epoch=0/micro_step=80/global_step=20, RunningAvgSamplesPerSec=90.41, CurrSamplesPerSec=91.02`
+//!
+//! The timer covers only the spans that the engine times, and can claim ten
+//! times the true rate. So when the batch is known, the lines' timestamps lead
+//! and the timer becomes a second source, to be checked against them.
+
+use super::prelude::*;
+
+pub const ENTRY: Entry = Entry {
+    name: "deepspeed",
+    hints: &["SamplesPerSec=", "train_batch_size ..", "world_size ..", "***** Evaluating"],
+    new: || Box::new(DeepSpeed::default()),
+};
+
+/// The running mean leaves out the first steps.
+const UNTIMED_STEPS: i64 = 2;
+
+#[derive(Default)]
+struct DeepSpeed {
+    batch: Option<f64>,
+}
+
+impl Format for DeepSpeed {
+    fn read(&mut self, line: &str, found: &mut Found<'_>) {
+        if line.contains("***** Evaluating") {
+            return found.pause();
+        }
+        self.batch = value(after(line, "train_batch_size")).or(self.batch);
+        found.amount(FactKind::WorldSize, value(after(line, "world_size")));
+        // The old form is `EPOCH/STEP, SamplesPerSec=MEAN`.
+        let number = after(line, "global_step").or_else(|| before(line, ", SamplesPerSec"));
+        let number = number.or_else(|| before(line, ", RunningAvgSamplesPerSec"));
+        let Some(number) = number.map(Number::count) else {
+            return;
+        };
+        if self.batch.is_some() && timestamp_s(line).is_some() {
+            let samples = self.batch;
+            found.step(Step { samples, ..step(number, [], None) });
+            found.source = "deepspeed_timer";
+        }
+        // A resumed run's mean starts at an unknown step, so the last step's rate is safer.
+        let (rate, averaging) = match after(line, "CurrSamplesPerSec") {
+            Some(rate) => (Some(rate), Averaging::Recent),
+            None => (after(line, "SamplesPerSec"), Averaging::Running),
+        };
+        found.step(Step {
+            samples: self.batch,
+            averaging: averaging.into(),
+            mean_steps: Some(number - UNTIMED_STEPS),
+            ..step(number, [rate.map(|rate| rate.figure(SamplesPerS, Job))], None)
+        });
+    }
+}

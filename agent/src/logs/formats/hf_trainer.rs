@@ -1,0 +1,65 @@
+//! Hugging Face's Trainer: `{'loss': 1.52, 'epoch': 0.25}` beside an unlabelled bar.
+//!
+//! The dictionaries have no step and no rate. They tell which bar is the
+//! training one, and at the end they give the Trainer's own figures.
+
+use super::prelude::*;
+
+pub const ENTRY: Entry = Entry {
+    name: "hf_trainer",
+    hints: &[
+        "{'loss'",
+        "{'eval_",
+        "{'train_runtime'",
+        "train_samples_per_second",
+        "train_steps_per_second",
+        "Total train batch size",
+        "Saving model checkpoint",
+    ],
+    new: || Box::new(Trainer::default()),
+};
+
+#[derive(Default)]
+struct Trainer {
+    knows_batch: bool,
+    knows_bar: bool,
+}
+
+impl Format for Trainer {
+    fn read(&mut self, line: &str, found: &mut Found<'_>) {
+        if let Some((_, batch)) = line.rsplit_once('=').filter(|_| line.contains("Total train batch size")) {
+            self.knows_batch = true;
+            return found.amount(FactKind::SamplesPerStep, leading(batch).map(|(batch, _)| batch.value));
+        }
+        if line.contains("{'eval_") || line.contains("Saving model checkpoint") {
+            found.pause();
+        }
+        if (line.contains("{'loss'") || line.contains("{'train_runtime'"))
+            && let Some(bar) = found.memory.outer_bar.clone().filter(|_| !self.knows_bar)
+        {
+            self.knows_bar = true;
+            found.text(FactKind::TrainingBar, "", &bar);
+        }
+        let dictionary = line.split_once("{'").map_or("", |(_, dictionary)| dictionary);
+        for (name, setting) in dictionary.split(", '").filter_map(|entry| entry.split_once("': ")) {
+            if let Some((number, _)) = leading(setting.trim_start_matches('\'')) {
+                found.metric(name, number.value);
+            }
+        }
+
+        let samples = after(line, "train_samples_per_second");
+        let steps = after(line, "train_steps_per_second");
+        found.reported(samples.map(|rate| rate.figure(SamplesPerS, Job)));
+        found.reported(steps.map(|rate| rate.figure(StepsPerS, Job)));
+        found.reported(after(line, "train_tokens_per_second").map(|rate| rate.figure(TokensPerS, Job)));
+        // Their ratio is the mean batch, if they have the digits for it.
+        let is_precise = |rate: &Number| rate.resolution / rate.value < 0.005;
+        if let (Some(samples), Some(steps), false) =
+            (samples.filter(is_precise), steps.filter(is_precise), self.knows_batch)
+        {
+            let batch = samples.value / steps.value;
+            let is_whole = (batch.round() / batch - 1.0).abs() < 0.005;
+            found.amount(FactKind::SamplesPerStep, Some(if is_whole { batch.round() } else { batch }));
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Lines in which a launcher says how many processes it has started.
+
+use super::prelude::*;
+
+pub const ENTRY: Entry = Entry {
+    name: "launcher",
+    hints: &["dist_world_size=", "All distributed processes registered"],
+    new: || Box::new(read),
+};
+
+fn read(line: &str, found: &mut Found<'_>) {
+    found.amount(FactKind::WorldSize, value(after_any(line, &["dist_world_size", "Starting with"])));
+}

@@ -1,0 +1,70 @@
+//! Megatron-LM and its forks:
+//! `iteration 40/ 2000 | elapsed time per iteration (ms): 3200.0 | global batch size: 512 | ...`
+//!
+//! The first rank prints the arguments and the last rank the steps.
+
+use super::prelude::*;
+
+pub const ENTRY: Entry = Entry {
+    name: "megatron",
+    hints: &["elapsed time per iteration", " ....", "using world size"],
+    new: || Box::new(Megatron::default()),
+};
+
+#[derive(Default)]
+struct Megatron {
+    /// The last line's iteration and consumed samples.
+    last: Option<(i64, f64)>,
+    fp8: bool,
+}
+
+impl Format for Megatron {
+    fn read(&mut self, line: &str, found: &mut Found<'_>) {
+        let milliseconds = after(line, "elapsed time per iteration (ms)").map(|time| time.times(1e-3));
+        let time = milliseconds.or_else(|| after(line, "elapsed time per iteration (s)"));
+        let (Some(time), Some((iteration, total))) = (time, counter(line, "iteration")) else {
+            return self.read_argument(line, found);
+        };
+        let consumed = value(after(line, "consumed samples")).map(|samples| (iteration, samples));
+        let rise = std::mem::replace(&mut self.last, consumed).zip(consumed);
+        let rise = rise.map(|(before, now)| (now.1 - before.1) / (now.0 - before.0) as f64);
+        let samples = value(after(line, "global batch size")).or(rise);
+        let tflops = after_any(line, &["(TFLOP/s/GPU)", "TFLOPs", "TFLOP/s/GPU"]);
+        let device_tokens = after_any(line, &["(tokens/s/GPU)", "tokens per gpu per second (tgs)"]);
+        let figures = [
+            Some(time.step_time()),
+            tflops.map(|rate| rate.figure(TflopPerS, Device)),
+            device_tokens.map(|rate| rate.figure(TokensPerS, Device)),
+        ];
+        found.step(Step {
+            total,
+            samples,
+            tokens: samples
+                .zip(value(after(line, "actual seqlen")))
+                .map(|(samples, length)| samples * length),
+            ..step(iteration, figures, after_any(line, &["lm loss", "lm_loss", "loss"]))
+        });
+    }
+}
+
+impl Megatron {
+    fn read_argument(&mut self, line: &str, found: &mut Found<'_>) {
+        found.amount(FactKind::WorldSize, value(after(line, "using world size")));
+        let Some((name, setting)) = line.split_once(" ....") else {
+            return;
+        };
+        let setting = setting.trim_start_matches('.').trim();
+        let number = setting.parse().ok();
+        match (name.rsplit(' ').next().unwrap_or(name), setting) {
+            ("seq_length", _) => found.amount(FactKind::SequenceLength, number),
+            ("global_batch_size", _) => found.amount(FactKind::SamplesPerStep, number),
+            ("world_size", _) => found.amount(FactKind::WorldSize, number),
+            ("fp8", "hybrid" | "e4m3") => {
+                self.fp8 = true;
+                found.text(FactKind::Precision, "", "fp8");
+            }
+            (format @ ("bf16" | "fp16"), "True") if !self.fp8 => found.text(FactKind::Precision, "", format),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! MLPerf: `:::MLLOG {"time_ms": 1736240401000, "key": "tracked_stats", "value": {"throughput": 950.5}, ...}`
+//!
+//! A line's `step` may count epochs, samples or tokens, so the reports are
+//! numbered as they come.
+
+use super::prelude::*;
+use serde_json::Value;
+use trainmeter_proto::json;
+
+pub const ENTRY: Entry = Entry { name: "mllog", hints: &[":::MLL"], new: || Box::new(Mllog::default()) };
+
+#[derive(Default)]
+struct Mllog {
+    batch: Option<f64>,
+    /// For rates and for timings: how many there were, and the last one's `step`.
+    reports: [(i64, Option<f64>); 2],
+}
+
+impl Format for Mllog {
+    fn read(&mut self, line: &str, found: &mut Found<'_>) {
+        let object = line
+            .split_once(":::MLL")
+            .and_then(|(_, rest)| Some(&rest[rest.find('{')?..=rest.rfind('}')?.max(rest.find('{')?)]));
+        let Some(Ok(event)) = object.map(|text| json::object(text.as_bytes())) else {
+            return;
+        };
+        let event = Value::Object(event);
+        let (key, setting) = (event["key"].as_str().unwrap_or(""), &event["value"]);
+        match (key, json::number(setting)) {
+            ("global_batch_size", batch) => self.batch = batch,
+            ("eval_accuracy", Some(accuracy)) => found.metric(key, accuracy),
+            _ => {}
+        }
+        let stat = |names: &[&str]| {
+            let named = |name: &&str| json::number(if key == *name { setting } else { &setting[*name] });
+            names.iter().find_map(named).map(|value| Number { value, resolution: 0.0 })
+        };
+        let rate = stat(&["throughput", "train_throughput", "imgs_sec"]);
+        let time = stat(&["train_step_timing in s", "train_step_time", "train_step_timing"]);
+        let (kind, figure) = match (rate, time, self.batch) {
+            (Some(rate), ..) => (0, rate.figure(SamplesPerS, Job)),
+            (_, Some(time), Some(batch)) => {
+                (1, time.times(batch / time.value.powi(2)).figure(SamplesPerS, Job))
+            }
+            (_, Some(time), None) => (1, time.step_time()),
+            _ => return,
+        };
+        let (count, last_position) = &mut self.reports[kind];
+        let position = json::number(&event["metadata"]["step"]);
+        // Several ranks may report the same one.
+        *count += i64::from(position.is_none() || position != *last_position);
+        *last_position = position;
+        found.step(Step {
+            series: ["throughput", "timing"][kind].into(),
+            unix_time_s: json::number(&event["time_ms"]).map(|ms| ms / 1e3),
+            ..step(*count, [Some(figure)], stat(&["reduced_train_loss", "loss"]))
+        });
+    }
+}

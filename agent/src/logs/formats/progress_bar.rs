@@ -1,0 +1,85 @@
+//! The syntax of one draw of a tqdm or Rich progress bar.
+
+use super::prelude::*;
+use regex::Regex;
+use std::sync::LazyLock;
+
+pub struct Draw<'a> {
+    pub label: &'a str,
+    pub done: i64,
+    pub total: Option<i64>,
+    pub elapsed_s: f64,
+    /// What the bar counts, such as `it` or `B`; empty if it does not say.
+    pub unit: &'a str,
+    /// In units a second, or with `inverse` in seconds a unit.
+    pub speed: Option<Number>,
+    pub inverse: bool,
+    pub postfix: &'a str,
+    pub is_rich: bool,
+}
+
+static TQDM: LazyLock<Regex> = LazyLock::new(|| {
+    let count = "[0-9][0-9.]*[kMGT]?";
+    let counter = format!(
+        r"(?:(?:[0-9]+%)?(?:\|[^|]*\|)? *(?<done>{count})/(?<total>{count}|\?)|(?<bare>{count}) ?[A-Za-z]+)"
+    );
+    Regex::new(&format!(r"{counter} \[(?<elapsed>[0-9]+:[0-9:]+)(?:<[0-9:?]+)?(?<rest>,[^\]]*)?\]"))
+        .expect("a valid pattern")
+});
+
+static RICH: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern =
+        r"[━╸╺ ]+ (?<done>[0-9]+)/(?<total>[0-9]+|--) +(?<elapsed>[0-9]+:[0-9:]+) • [0-9:-]+ +(?<rest>.*)";
+    Regex::new(pattern).expect("a valid pattern")
+});
+
+/// A number with an optional SI prefix after it, and what follows.
+fn scaled(text: &str) -> Option<(Number, &str)> {
+    let (number, rest) = leading(text)?;
+    let power = rest.chars().next().and_then(|prefix| "kMGT".find(prefix));
+    Some(match power {
+        Some(power) => (number.times(1e3f64.powi(power as i32 + 1)), &rest[1..]),
+        None => (number, rest),
+    })
+}
+
+/// The draws in a line: one, or several where the carriage returns were lost.
+pub fn draws(line: &str) -> impl Iterator<Item = Draw<'_>> {
+    let is_rich = line.contains(" • ");
+    let mut label_start = 0;
+    let syntax = if is_rich { &RICH } else { &TQDM };
+    syntax.captures_iter(line).filter_map(move |found| {
+        let whole = found.get_match();
+        let label = line[label_start..whole.start()].trim_matches([' ', ':']);
+        label_start = whole.end();
+        let count = |name| Some(scaled(found.name(name)?.as_str())?.0.value.round() as i64);
+        let sexagesimal = |seconds: f64, part: &str| Some(seconds * 60.0 + part.parse::<f64>().ok()?);
+
+        let rest = found.name("rest").map_or("", |rest| rest.as_str().trim_start_matches([',', ' ']));
+        let (rate, postfix) = match is_rich {
+            true => rest.split_once(' '),
+            false => rest.split_once(", "),
+        }
+        .unwrap_or((rest, ""));
+        let (speed, per) = match scaled(rate) {
+            Some((speed, per)) => (Some(speed), per.trim()),
+            None => (None, rate.trim_start_matches(['?', ' '])),
+        };
+        let (unit, inverse, postfix) = match (per.strip_suffix("/s"), per.strip_prefix("s/")) {
+            (Some(unit), _) => (unit, false, postfix),
+            (None, Some(unit)) => (unit.trim(), true, postfix),
+            (None, None) => ("", false, rest),
+        };
+        Some(Draw {
+            label,
+            done: count("done").or_else(|| count("bare"))?,
+            total: count("total"),
+            elapsed_s: found["elapsed"].split(':').try_fold(0.0, sexagesimal)?,
+            unit,
+            speed: speed.filter(|_| !unit.is_empty()),
+            inverse,
+            postfix,
+            is_rich,
+        })
+    })
+}

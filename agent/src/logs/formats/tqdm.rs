@@ -1,0 +1,204 @@
+//! Progress bars: plain tqdm's, and PyTorch Lightning's.
+//!
+//! `train:  12%|█▏        | 120/1000 [00:30<03:40,  4.00it/s, loss=2.1]`
+//!
+//! Bars that say they are something else are pauses. The rest are all
+//! recorded, each as a series, and the analysis picks the one that trains.
+
+use super::prelude::*;
+use super::progress_bar::{Draw, draws};
+use trainmeter_proto::{Scope, Unit};
+
+pub const ENTRY: Entry = Entry {
+    name: "tqdm",
+    hints: &["/s]", "/s,", "s/it", "it/s", "%|", "s/step", "s/batch", "GPU available: "],
+    new: || Box::new(Bars::default()),
+};
+
+const MOST_BARS: usize = 16;
+
+/// The starts of words that mark a bar as something other than training.
+const NOT_TRAINING: [&str; 41] = [
+    "eval",
+    "val",
+    "test",
+    "sanity",
+    "predict",
+    "infer",
+    "generat",
+    "sampling",
+    "scoring",
+    "calibrat",
+    "download",
+    "upload",
+    "fetch",
+    "resolving",
+    "load",
+    "sav",
+    "writ",
+    "checkpoint",
+    "extract",
+    "map",
+    "filter",
+    "tokeniz",
+    "preprocess",
+    "pars",
+    "convert",
+    "casting",
+    "flatten",
+    "creating",
+    "building",
+    "index",
+    "caching",
+    "scanning",
+    "reading",
+    "grouping",
+    "packing",
+    "truncating",
+    "applying",
+    "captur",
+    "compil",
+    "finding",
+    "computing",
+];
+
+#[derive(Default)]
+struct Bars {
+    /// In the order in which they began.
+    bars: Vec<Bar>,
+    lightning: bool,
+}
+
+#[derive(Default)]
+struct Bar {
+    series: String,
+    done: i64,
+    elapsed_s: f64,
+    finished: bool,
+    /// How often it has started again.
+    pass: i64,
+    /// Another bar has moved since this one did.
+    interrupted: bool,
+    postfix: String,
+}
+
+enum Role {
+    Counts(Unit),
+    Pause,
+    /// An outer bar of epochs.
+    Nothing,
+}
+
+fn role(draw: &Draw<'_>) -> Role {
+    let label = draw.label.to_lowercase();
+    // What follows `=` or `:` is a value, such as the validation loss in a training bar's label.
+    let title = label.split(['=', ':', '|', ',']).next().unwrap_or("");
+    let words = || title.split(|c: char| !c.is_alphabetic() && c != '_').filter(|word| !word.is_empty());
+    let is_other_work =
+        |word: &str| !word.ends_with("loss") && NOT_TRAINING.iter().any(|start| word.starts_with(start));
+    if words().any(is_other_work) {
+        return Role::Pause;
+    }
+    let says_training = words().any(|word| word.starts_with("train") || word == "epoch");
+    let counts_epochs = words().last().is_some_and(|word| word.starts_with("epoch"))
+        && !label.contains(|c: char| c.is_ascii_digit());
+    match draw.unit.to_lowercase().trim_end_matches("es").trim_end_matches('s') {
+        "epoch" => Role::Nothing,
+        "" | "it" if counts_epochs => Role::Nothing,
+        "" | "it" | "iter" | "iteration" | "step" | "batch" | "update" => Role::Counts(StepsPerS),
+        "img" | "imag" | "image" | "sampl" | "sample" | "seq" => Role::Counts(SamplesPerS),
+        "exampl" | "example" if says_training => Role::Counts(SamplesPerS),
+        "tok" | "token" => Role::Counts(TokensPerS),
+        _ => Role::Pause,
+    }
+}
+
+/// The label less its numbers, which change from draw to draw, and the total.
+fn series(draw: &Draw<'_>) -> String {
+    let is_number =
+        |word: &&str| word.contains(|c: char| c.is_ascii_digit()) || ["nan", "inf"].contains(word);
+    let words =
+        draw.label.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty() && !is_number(word));
+    let label = Vec::from_iter(words.take(2)).join(" ");
+    format!("{label:.60}/{}", draw.total.unwrap_or(0))
+}
+
+impl Format for Bars {
+    fn read(&mut self, line: &str, found: &mut Found<'_>) {
+        self.lightning |= line.contains("GPU available: ") || line.contains("v_num");
+        // NeMo's bars have its own timing.
+        for draw in draws(line).filter(|draw| !draw.postfix.contains("train_step_timing")) {
+            match role(&draw) {
+                Role::Counts(unit) => self.advance(&draw, unit, found),
+                Role::Pause => found.pause(),
+                Role::Nothing => {}
+            }
+        }
+    }
+}
+
+impl Bars {
+    fn advance(&mut self, draw: &Draw<'_>, unit: Unit, found: &mut Found<'_>) {
+        let series = series(draw);
+        let known = self.bars.iter().position(|bar| bar.series == series);
+        let index = known.unwrap_or_else(|| {
+            if self.bars.len() == MOST_BARS {
+                self.bars.remove(self.bars.iter().position(|bar| bar.finished).unwrap_or(0));
+            }
+            self.bars.push(Bar::default());
+            self.bars.len() - 1
+        });
+        let bar = &mut self.bars[index];
+        // Ranks that share a terminal lag by a step or two; a new pass falls far.
+        let fell_far = draw.done * 2 < bar.done && (bar.finished || bar.done >= 5);
+        let restarted = draw.done <= bar.done && (fell_far || draw.elapsed_s + 2.0 < bar.elapsed_s);
+        let moved = known.is_none() || restarted || draw.done > bar.done;
+        if !moved && (draw.done < bar.done || draw.postfix == bar.postfix) {
+            return;
+        }
+        let finished = Some(draw.done) == draw.total;
+        let (pass, interrupted) = (bar.pass + i64::from(restarted), bar.interrupted);
+        *bar = Bar {
+            series: series.clone(),
+            done: draw.done,
+            elapsed_s: draw.elapsed_s,
+            finished,
+            pass,
+            interrupted: interrupted && !moved,
+            postfix: draw.postfix.to_owned(),
+        };
+        for other in self.bars.iter_mut().filter(|other| moved && other.series != series) {
+            other.interrupted = true;
+        }
+        let outer = self.bars.iter().find(|bar| !bar.finished || bar.series == series);
+        found.memory.outer_bar = outer.map(|bar| bar.series.clone());
+
+        let is_lightning = self.lightning && draw.label.starts_with("Epoch ");
+        let averaging = match is_lightning {
+            _ if draw.is_rich => Averaging::Recent,
+            true => Averaging::Running,
+            false => Averaging::Smoothed,
+        };
+        let figure = draw.speed.map(|speed| match (unit, draw.inverse) {
+            (StepsPerS, true) => speed.step_time(),
+            (StepsPerS, false) => speed.figure(unit, Job),
+            (_, true) => speed.times(speed.value.powi(-2)).figure(unit, Scope::Process),
+            (_, false) => speed.figure(unit, Scope::Process),
+        });
+        let loss_keys = ["loss", "train_loss", "train_loss_step", "Loss"];
+        let loss = after_any(draw.postfix, &loss_keys).or_else(|| after_any(draw.label, &loss_keys));
+        let names_epoch = draw.label.to_lowercase().contains("epoch");
+        found.source = if is_lightning { "lightning" } else { ENTRY.name };
+        found.step(Step {
+            series,
+            epoch: (pass > 0 || names_epoch).then_some(pass),
+            total: draw.total,
+            elapsed_s: Some(draw.elapsed_s),
+            averaging: averaging.into(),
+            mean_steps: is_lightning.then_some(draw.done),
+            after_pause: moved && interrupted,
+            counts_work: unit != StepsPerS,
+            ..step(draw.done, [figure], loss)
+        });
+    }
+}

@@ -1,0 +1,98 @@
+//! Cuts bytes into clean pieces of text at CR and LF.
+
+use std::borrow::Cow;
+
+/// What a longer line has beyond this is not read.
+pub const LONGEST_LINE_BYTES: usize = 16 << 10;
+
+/// Where and when a piece began. A progress bar is ended only by its next
+/// draw, so its first byte says when it was drawn.
+#[derive(Clone, Copy, Default)]
+pub struct Stamp {
+    pub position: u64,
+    pub arrived_ns: i64,
+}
+
+pub struct Piece<'a> {
+    pub text: &'a str,
+    pub stamp: Stamp,
+    /// Ended by LF and not by CR.
+    pub ends_line: bool,
+}
+
+#[derive(Default)]
+pub struct Splitter {
+    partial: Vec<u8>,
+    stamp: Option<Stamp>,
+    /// The start of the current line was lost.
+    skipping: bool,
+}
+
+impl Splitter {
+    pub fn mid_line() -> Self {
+        Self { skipping: true, ..Self::default() }
+    }
+
+    pub fn push(&mut self, bytes: &[u8], position: u64, arrived_ns: i64, mut emit: impl FnMut(Piece<'_>)) {
+        let stamp_at = |start: usize| Stamp { position: position + start as u64, arrived_ns };
+        let mut start = 0;
+        for end in memchr::memchr2_iter(b'\n', b'\r', bytes) {
+            let stamp = self.stamp.take().unwrap_or(stamp_at(start));
+            let mut piece = &bytes[start..end];
+            if !self.partial.is_empty() {
+                self.keep(piece);
+                piece = &self.partial;
+            }
+            if !std::mem::take(&mut self.skipping) {
+                emit(Piece { text: &clean(piece), stamp, ends_line: bytes[end] == b'\n' });
+            }
+            self.partial.clear();
+            start = end + 1;
+        }
+        if start < bytes.len() {
+            self.stamp.get_or_insert(stamp_at(start));
+            self.keep(&bytes[start..]);
+        }
+    }
+
+    /// One byte more than the limit, so that `clean` sees that the line was cut.
+    fn keep(&mut self, bytes: &[u8]) {
+        let room = LONGEST_LINE_BYTES + 1 - self.partial.len();
+        self.partial.extend(&bytes[..bytes.len().min(room)]);
+    }
+
+    pub fn finish(mut self, emit: impl FnMut(Piece<'_>)) {
+        if !self.partial.is_empty() {
+            self.push(b"\n", 0, 0, emit);
+        }
+    }
+}
+
+/// Without colours, cursor movements, backspaces and byte order marks.
+fn clean(mut bytes: &[u8]) -> Cow<'_, str> {
+    if bytes.len() > LONGEST_LINE_BYTES {
+        // Cut between words: half a number would be a wrong one.
+        let end = memchr::memrchr(b' ', &bytes[..LONGEST_LINE_BYTES]);
+        bytes = &bytes[..end.unwrap_or(0)];
+    }
+    let text = String::from_utf8_lossy(bytes);
+    let first_byte_of_bom = 0xef;
+    if memchr::memchr3(0x1b, 0x08, first_byte_of_bom, bytes).is_none() {
+        return text;
+    }
+    let mut cleaned = String::with_capacity(text.len());
+    let mut characters = text.chars();
+    while let Some(character) = characters.next() {
+        match character {
+            '\x08' | '\u{feff}' => {}
+            '\x1b' => drop(match characters.next() {
+                Some('[') => characters.find(|next| ('@'..='~').contains(next)),
+                Some(']') => characters.find(|&next| next == '\x07' || next == '\\'),
+                Some('(' | ')') => characters.next(),
+                _ => None,
+            }),
+            _ => cleaned.push(character),
+        }
+    }
+    cleaned.into()
+}

@@ -1,0 +1,156 @@
+//! Finds numbers in a line by the words beside them. Forks add fields and move
+//! them about, which this survives and a pattern for the whole line would not.
+
+use regex::Regex;
+use std::sync::LazyLock;
+use trainmeter_proto::{Figure, Scope, Unit};
+
+/// A number as it was printed.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Number {
+    pub value: f64,
+    /// The worth of its last digit.
+    pub resolution: f64,
+}
+
+impl Number {
+    pub fn count(self) -> i64 {
+        self.value as i64
+    }
+
+    pub fn times(self, factor: f64) -> Self {
+        Self { value: self.value * factor, resolution: self.resolution * factor }
+    }
+
+    pub fn figure(self, unit: Unit, scope: Scope) -> Figure {
+        Figure::new(unit, scope, self.value, self.resolution)
+    }
+
+    pub fn step_time(self) -> Figure {
+        self.figure(Unit::SecondsPerStep, Scope::Job)
+    }
+}
+
+/// The number that `text` starts with, after spaces, and what follows it.
+/// Reads `7,150`, `1.5e+06` and `nan`.
+pub fn leading(text: &str) -> Option<(Number, &str)> {
+    let text = text.trim_start();
+    let bytes = text.as_bytes();
+    let digits_from =
+        |start: usize| bytes.iter().skip(start).take_while(|byte| byte.is_ascii_digit()).count();
+    let sign = usize::from(text.starts_with(['-', '+']));
+    let mut end = sign + digits_from(sign);
+    if end == sign {
+        let (word, rest) = text.split_at_checked(sign + 3)?;
+        let value = word.parse().ok().filter(|_| !rest.starts_with(char::is_alphabetic))?;
+        let resolution = 0.0;
+        return Some((Number { value, resolution }, rest));
+    }
+    let may_group = end - sign <= 3;
+    while may_group && bytes.get(end) == Some(&b',') && digits_from(end + 1) == 3 {
+        end += 4;
+    }
+    let decimals = if bytes.get(end) == Some(&b'.') { digits_from(end + 1) } else { 0 };
+    end += decimals + usize::from(decimals > 0);
+    let mut exponent = 0;
+    if matches!(bytes.get(end), Some(b'e' | b'E')) {
+        let digits_start = end + 1 + usize::from(matches!(bytes.get(end + 1), Some(b'+' | b'-')));
+        let exponent_end = digits_start + digits_from(digits_start);
+        if let Some(Ok(parsed)) = text.get(end + 1..exponent_end).map(str::parse::<i16>) {
+            (exponent, end) = (i32::from(parsed), exponent_end);
+        }
+    }
+    let value = text[..end].parse().or_else(|_| text[..end].replace(',', "").parse()).ok()?;
+    let resolution = 10f64.powi(exponent - decimals as i32);
+    Some((Number { value, resolution }, &text[end..]))
+}
+
+fn is_word(character: char) -> bool {
+    character.is_alphanumeric() || character == '_'
+}
+
+/// Each number that follows `key` as a whole word, with what follows the number.
+pub fn each_after<'a>(text: &'a str, key: &'a str) -> impl DoubleEndedIterator<Item = (Number, &'a str)> {
+    let starts: Vec<usize> = memchr::memmem::find_iter(text.as_bytes(), key).collect();
+    starts.into_iter().filter_map(move |start| {
+        let rest = &text[start + key.len()..];
+        let joined_before = key.starts_with(is_word) && text[..start].ends_with(is_word);
+        let joined_after = key.ends_with(is_word) && rest.starts_with(is_word);
+        let rest = rest.trim_start_matches([' ', '\t', ':', '=', '"', '\'']);
+        // A table of arguments has a row of dots between name and value.
+        let rest = if rest.starts_with("..") { rest.trim_start_matches('.') } else { rest };
+        leading(rest).filter(|_| !joined_before && !joined_after)
+    })
+}
+
+/// The number after `key`, as in `key: 5`, `key=5` or `"key": "5"`.
+pub fn after(text: &str, key: &str) -> Option<Number> {
+    each_after(text, key).next().map(|(number, _)| number)
+}
+
+pub fn after_any(text: &str, keys: &[&str]) -> Option<Number> {
+    keys.iter().find_map(|key| after(text, key))
+}
+
+/// The number before `unit`, as in `5 unit` or `5unit`.
+pub fn before(text: &str, unit: &str) -> Option<Number> {
+    text.match_indices(unit).find_map(|(end, _)| {
+        let head = text[..end].trim_end();
+        let start = head.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.' || c == ',');
+        let (number, rest) = leading(head[start.len()..].trim_start_matches(['.', ',']))?;
+        rest.is_empty().then_some(number)
+    })
+}
+
+/// `N/TOTAL` at the start of `text`, and what follows.
+pub fn fraction(text: &str) -> Option<(i64, i64, &str)> {
+    let (done, rest) = leading(text)?;
+    let (total, rest) = leading(rest.trim_start().strip_prefix('/')?)?;
+    Some((done.count(), total.count(), rest))
+}
+
+/// The count after `key`, and its total if `/TOTAL` follows.
+pub fn counter(text: &str, key: &str) -> Option<(i64, Option<i64>)> {
+    let (done, rest) = each_after(text, key).next()?;
+    let total = rest.trim_start().strip_prefix('/').and_then(leading);
+    Some((done.count(), total.map(|(total, _)| total.count())))
+}
+
+/// The first date and time near the start of `text`, read as UTC.
+pub fn timestamp_s(text: &str) -> Option<f64> {
+    static TIME: LazyLock<Regex> = LazyLock::new(|| {
+        let pattern =
+            r"([0-9]{4})[-/]([0-9]{2})[-/]([0-9]{2})[ T]+([0-9]{2}):([0-9]{2}):([0-9]{2})(?:[.,]([0-9]+))?";
+        Regex::new(pattern).expect("a valid pattern")
+    });
+    let found = TIME.captures(&text[..text.floor_char_boundary(160)])?;
+    let part = |index: usize| found[index].parse::<i8>().ok();
+    let date = jiff::civil::Date::new(found[1].parse().ok()?, part(2)?, part(3)?).ok()?;
+    let time = jiff::civil::Time::new(part(4)?, part(5)?, part(6)?, 0).ok()?;
+    let second = jiff::tz::Offset::UTC.to_timestamp(date.to_datetime(time)).ok()?.as_second();
+    let fraction = found.get(7).and_then(|digits| format!("0.{}", digits.as_str()).parse().ok());
+    Some(second as f64 + fraction.unwrap_or(0.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_keep_their_precision() {
+        let read = |text| leading(text).map(|(number, rest)| (number.value, number.resolution, rest));
+        assert_eq!(read(" 7,150  tflops"), Some((7150.0, 1.0, "  tflops")));
+        assert_eq!(read("50000,128"), Some((50000.0, 1.0, ",128")));
+        assert_eq!(read("2.54e+8]"), Some((2.54e8, 1e6, "]")));
+        assert_eq!(read("12.5epoch"), Some((12.5, 0.1, "epoch")));
+        assert!(read("nan,").unwrap().0.is_nan());
+        assert_eq!(read("info"), None);
+    }
+
+    #[test]
+    fn keys_are_whole_words() {
+        let line = "data_time: 0.01  time: 0.40  timer: 9";
+        assert_eq!(after(line, "time").map(|number| number.value), Some(0.4));
+        assert_eq!(before("a, 12.5 ms | 7ms", "ms").map(|number| number.value), Some(12.5));
+    }
+}

@@ -1,0 +1,66 @@
+//! Follows the file in which a job reports for itself.
+
+use super::{gap, tail::Tail};
+use crate::delivery::Spool;
+use crate::logs::events::EventReader;
+use crate::stop::{Stop, Woken};
+use crate::user::{self, Topic};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
+use trainmeter_supervisor::{EVENTS_FD, monotonic_ns};
+
+/// Without inotify, this is how exact an event's arrival time is.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const WATCHED_POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// Bounds our wake-ups under a job that reports thousands of steps a second.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+
+/// Call it before opening anything, while the number can only be the supervisor's.
+pub fn inherited_file() -> Option<File> {
+    // SAFETY: the descriptor is only duplicated, which fails if it is not open.
+    let inherited = unsafe { BorrowedFd::borrow_raw(EVENTS_FD) };
+    let file = File::from(inherited.try_clone_to_owned().ok()?);
+    file.metadata().ok()?.is_file().then_some(file)
+}
+
+pub fn follow(file: Option<File>, spool: &Spool, stop: &Stop) {
+    let Some(file) = file else {
+        let message =
+            "no temporary folder can be written, so reports to $TRAINMETER_EVENTS are missing; set TMPDIR";
+        return user::warn_once(Topic::Spool, message);
+    };
+    let watcher = watch(&file);
+    let timeout = watcher.as_ref().map_or(POLL_INTERVAL, |_| WATCHED_POLL_INTERVAL);
+    let (mut tail, mut reader) = (Tail::new(file), EventReader::default());
+    let mut stopping = false;
+    loop {
+        // Lines that are found together get one time, which marks them as a burst.
+        let now_ns = monotonic_ns();
+        tail.read(|bytes| spool.record_all(reader.push(bytes, now_ns)));
+        if stopping {
+            spool.record_all(reader.finish());
+        }
+        if let Some(rejected) = reader.rejected() {
+            let message = format!("{}; such lines are left out", rejected.first_problem);
+            user::warn_once(Topic::Events, &message);
+            if stopping {
+                spool.record(now_ns, gap("events", rejected.first_ns, rejected.last_ns, &rejected.summary()));
+            }
+        }
+        if stopping {
+            return;
+        }
+        std::thread::sleep(SHORTEST_PAUSE);
+        stopping = stop.wait(watcher.as_ref().map(AsFd::as_fd), timeout) == Woken::Stop;
+        let _ = watcher.as_ref().map(Inotify::read_events);
+    }
+}
+
+fn watch(file: &File) -> Option<Inotify> {
+    let watcher = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok()?;
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    watcher.add_watch(path.as_str(), AddWatchFlags::IN_MODIFY).ok()?;
+    Some(watcher)
+}

@@ -1,0 +1,270 @@
+//! The recorder: turns what the supervisor, the events file, the host and the
+//! probe say into records, and sees them delivered.
+
+mod events;
+mod follow;
+mod output;
+mod redact;
+mod result_file;
+mod saved_log;
+mod tail;
+
+pub use saved_log::SavedLog;
+
+use crate::delivery::{self, Link, Shipper, Spool};
+use crate::logs::{Observation, Reader};
+use crate::run::{Briefing, random_id};
+use crate::stop::{Stop, Woken};
+use crate::user::{self, Topic};
+use crate::{gpu, host};
+use anyhow::bail;
+use output::OutputKeeper;
+use std::io::{self, BufReader, Read};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+use tokio::sync::oneshot;
+use trainmeter_proto::{Exit, FactKind, Gap, Heartbeat, Kind, Source, Start, fact};
+use trainmeter_supervisor::feed::Frame;
+use trainmeter_supervisor::monotonic_ns;
+
+const TICK: Duration = Duration::from_secs(1);
+/// For the last samples; a sampler that takes longer is left behind.
+const LONGEST_LAST_SAMPLE: Duration = Duration::from_secs(2);
+/// Kept back from the flush timeout, to say how things stand.
+const LAST_WORDS: Duration = Duration::from_millis(300);
+
+/// Runs as the supervisor's helper, until the job has ended and its records are
+/// delivered or out of time.
+pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'static) -> anyhow::Result<()> {
+    let events_file = events::inherited_file();
+    let mut feed = BufReader::new(std::fs::File::from(io::stdin().as_fd().try_clone_to_owned()?));
+    let Ok(Frame::Hello { monotonic_ns: started_ns, unheard_since_ns, briefing }) = Frame::read(&mut feed)
+    else {
+        bail!("`record` is started by `run`");
+    };
+    let briefing: Briefing = serde_json::from_slice(&briefing)?;
+    let options = &briefing.options;
+
+    let root = options.spool.as_ref().map_or_else(env::temp_dir, PathBuf::from);
+    let spool = Arc::new(Spool::open(&root, source(&briefing)));
+    spool.record(started_ns, Kind::Start(start(&briefing)));
+    if let Some(from_ns) = unheard_since_ns {
+        let lost = gap("records", from_ns.max(started_ns), monotonic_ns(), "the recorder was restarted");
+        spool.record(monotonic_ns(), lost);
+    }
+
+    let (stop, job_alive) = Stop::new()?;
+    let flush_timeout = options.flush_timeout;
+    let last_sample_time = LONGEST_LAST_SAMPLE.min(flush_timeout / 2);
+    // Every sampler holds a sender, so the channel closes when all have finished.
+    let (sampling, samplers_done) = mpsc::channel::<()>();
+    let sampler = |work: Box<dyn FnOnce(&Spool, &Stop) + Send>| {
+        let (spool, stop, sampling) = (spool.clone(), stop.clone(), sampling.clone());
+        thread::spawn(move || {
+            work(&spool, &stop);
+            drop(sampling);
+        });
+    };
+    let (interval, supervisor) = (options.interval, briefing.supervisor_pid);
+    let probe = gpu::Keeper::new(briefing.helper.clone(), interval, last_sample_time * 3 / 4);
+    sampler(Box::new(|spool, stop| events::follow(events_file, spool, stop)));
+    sampler(Box::new(move |spool, stop| host::sample(supervisor, interval, spool, stop)));
+    sampler(Box::new(|spool, stop| probe.run(spool, stop)));
+    if !options.follow.is_empty() {
+        let follower = follow::Follower {
+            globs: options.follow.clone(),
+            pattern: options.description.pattern.clone(),
+            job_started_unix_ns: briefing.started_unix_ns,
+        };
+        sampler(Box::new(|spool, stop| follower.run(spool, stop)));
+    }
+    drop(sampling);
+
+    let (set_deadline, deadline) = oneshot::channel();
+    let (runtime, backlog_owner) = (delivery::runtime()?, spool.clone());
+    let delivery = thread::spawn(move || {
+        let outcome = runtime.block_on(deliver(&backlog_owner, connect, deadline));
+        runtime.shutdown_background();
+        outcome
+    });
+
+    let (ended_ns, exit) = read_feed(&mut feed, &briefing, unheard_since_ns.is_some(), &spool, &stop);
+    let deadline = Instant::now() + flush_timeout - LAST_WORDS.min(flush_timeout / 4);
+    let _ = set_deadline.send(deadline);
+    drop(job_alive);
+    let _ = samplers_done.recv_timeout(last_sample_time);
+    if let Some(path) = &options.result_file {
+        let attached = result_file::read(path, briefing.started_unix_ns);
+        spool.record_all(attached.map(|file| (ended_ns, Kind::Attachment(file))));
+    }
+    spool.record(ended_ns, Kind::Exit(exit));
+
+    match delivery.join() {
+        Ok(Some(_)) if options.quiet => {}
+        Ok(Some(summary)) => user::say(&summary),
+        _ if spool.backlog.is_delivered() => {}
+        _ => say_what_is_left(&spool),
+    }
+    Ok(())
+}
+
+pub(crate) fn gap(kind: &str, from_ns: i64, to_ns: i64, reason: &str) -> Kind {
+    Kind::Gap(Gap {
+        kind: kind.into(),
+        from_monotonic_ns: from_ns,
+        to_monotonic_ns: to_ns,
+        reason: reason.into(),
+    })
+}
+
+fn source(briefing: &Briefing) -> Source {
+    let identity = &briefing.identity;
+    // In a pod the host name is the pod's; the downward API can supply the node's.
+    let node = env::var("TRAINMETER_NODE").ok().filter(|node| !node.is_empty());
+    Source {
+        run_key: identity.run_key.clone(),
+        run_name: identity.name.clone(),
+        role: identity.role.clone(),
+        rank: identity.rank,
+        attempt: briefing.attempt,
+        instance: random_id(),
+        node: node.or_else(|| sysinfo::System::host_name().ok()).unwrap_or_default(),
+    }
+}
+
+fn start(briefing: &Briefing) -> Start {
+    let options = &briefing.options;
+    let (command, environment) = redact::redact(&briefing.command, &briefing.environment);
+    let working_directory = env::current_dir().unwrap_or_default();
+    Start {
+        command,
+        environment,
+        working_directory: working_directory.to_string_lossy().into_owned(),
+        agents: briefing.identity.agents,
+        lead: options.lead,
+        nested: briefing.identity.nested,
+        sample_interval_s: options.interval.as_secs_f64(),
+        max_output_bytes: options.max_output_bytes(),
+        ..options.description.start()
+    }
+}
+
+/// Records the job's output until the job ends, and returns when and how it did.
+fn read_feed(
+    feed: &mut BufReader<impl Read + AsFd>,
+    briefing: &Briefing,
+    restarted: bool,
+    spool: &Spool,
+    stop: &Stop,
+) -> (i64, Exit) {
+    let mut reader = Reader::new(briefing.options.description.pattern.clone());
+    let mut keeper = OutputKeeper::new(briefing.options.max_output_bytes());
+    let mut found = Vec::new();
+    // What we expect next, and when we last heard; unknown after a restart.
+    let mut expected = (!restarted).then(|| (0, monotonic_ns()));
+    let mut next_tick = Instant::now() + TICK;
+    let keeps_output = briefing.options.max_output_bytes() > 0;
+    let record = |found: &mut Vec<Observation>| {
+        spool.record_all(
+            found.drain(..).map(|found| if keeps_output { found } else { without_output(found) }),
+        );
+    };
+    let ending = loop {
+        record(&mut found);
+        let wait = next_tick.saturating_duration_since(Instant::now());
+        if wait.is_zero() {
+            next_tick = Instant::now() + TICK;
+            keeper.tick(&mut found);
+            // The host's samples are heartbeats too, but they may be rare or hang.
+            if !spool.is_paused() {
+                found.push((monotonic_ns(), Kind::Heartbeat(Heartbeat {})));
+            }
+            continue;
+        }
+        if feed.buffer().is_empty() && stop.wait(Some(feed.get_ref().as_fd()), wait) != Woken::Input {
+            continue;
+        }
+        match Frame::read(feed) {
+            Ok(Frame::Output(chunk)) => {
+                let at_ns = chunk.monotonic_ns;
+                if expected.is_none_or(|(offset, _)| offset != chunk.offset) {
+                    reader.skip_to_next_line();
+                    let reason = "the job printed faster than its output could be read";
+                    let lost = expected.map(|(_, from_ns)| gap("output", from_ns.min(at_ns), at_ns, reason));
+                    found.extend(lost.map(|gap| (at_ns, gap)));
+                }
+                expected = Some((chunk.offset + chunk.data.len() as u64, at_ns));
+                reader.push(chunk.stderr.into(), &chunk.data, at_ns, &mut found);
+                keeper.push(chunk, &mut found);
+            }
+            Ok(Frame::Exit { monotonic_ns, output_bytes, ending }) => {
+                let exit = Exit {
+                    code: Some(ending.code.into()),
+                    signal: ending.signal,
+                    stop_signal: ending.stop_signal,
+                    start_error: ending.start_error,
+                    output_bytes: Some(output_bytes),
+                };
+                break (monotonic_ns, exit);
+            }
+            // The supervisor was killed, and the job with it.
+            Ok(Frame::Hello { .. }) | Err(_) => break (monotonic_ns(), Exit::default()),
+        }
+    };
+    reader.finish(&mut found);
+    keeper.finish(&mut found);
+    record(&mut found);
+    ending
+}
+
+/// The message of a crash is a line of output too.
+fn without_output((at_ns, mut kind): Observation) -> Observation {
+    if let Kind::Fact(fact) = &mut kind
+        && fact.kind() == FactKind::Crash
+    {
+        fact.value = Some(fact::Value::Text("a message that --no-output leaves out".into()));
+    }
+    (at_ns, kind)
+}
+
+/// The run's summary, or `None` after a warning.
+async fn deliver(
+    spool: &Spool,
+    connect: impl AsyncFnOnce() -> anyhow::Result<Link>,
+    deadline: oneshot::Receiver<Instant>,
+) -> Option<String> {
+    let out_of_time = async {
+        let deadline = deadline.await.unwrap_or_else(|_| Instant::now());
+        tokio::time::sleep_until(deadline.into()).await;
+    };
+    let mut shipper = None;
+    let work = async {
+        let link = connect().await?;
+        shipper.insert(Shipper::new(spool.backlog.clone(), link)).deliver().await
+    };
+    let outcome = tokio::select! {
+        outcome = work => Some(outcome),
+        () = out_of_time => None,
+    };
+    let trouble = match (outcome, shipper) {
+        (Some(Ok(summary)), _) => return Some(summary),
+        (Some(Err(error)), _) => format!("{error:#}; this run gets no result until that is fixed"),
+        (None, Some(shipper)) => shipper.trouble(),
+        (None, None) => "the store did not answer in time".into(),
+    };
+    user::warn_once(Topic::Delivery, &trouble);
+    None
+}
+
+fn say_what_is_left(spool: &Spool) {
+    user::say(&match spool.backlog.kept_in() {
+        Some(folder) => format!(
+            "the records are kept; deliver them with `trainmeter ship --spool {}` and --store or --collector",
+            folder.display()
+        ),
+        None => "the records that were not delivered are lost".into(),
+    });
+}

@@ -1,0 +1,169 @@
+//! Makes of a saved log the records that its job's recorder would have made.
+
+use super::gap;
+use super::output::OutputKeeper;
+use crate::logs::events::{self, EventReader};
+use crate::logs::{Observation, Reader};
+use crate::run::{Description, random_id};
+use std::io::{self, Read};
+use trainmeter_proto::{Batch, Exit, Kind, Record, Source, Start, now_unix_ns};
+use trainmeter_supervisor::feed::Chunk;
+
+const CHUNK_BYTES: u64 = 1 << 20;
+const MAX_OUTPUT_BYTES: u64 = 8 << 20;
+const COMPRESSED: [(&[u8], &str); 5] = [
+    (b"\x1f\x8b", "zcat"),
+    (b"\x28\xb5\x2f\xfd", "zstdcat"),
+    (b"\xfd7zXZ", "xzcat"),
+    (b"BZh9", "bzcat"),
+    (b"PK\x03\x04", "unzip -p"),
+];
+
+enum Lines {
+    Output(Box<Reader>),
+    Events(EventReader),
+}
+
+/// The batches of one attempt, from its start to its exit.
+pub struct SavedLog {
+    input: Box<dyn Read>,
+    /// How to read a UTF-16 unit, as PowerShell's `>` writes them.
+    utf16: Option<fn([u8; 2]) -> u16>,
+    /// Read already, to see what the file is.
+    first_chunk: Option<Vec<u8>>,
+    /// Taken at the end of the input.
+    readers: Option<(Lines, OutputKeeper)>,
+    found: Vec<Observation>,
+    source: Source,
+    offset: u64,
+    sequence: u64,
+    unix_ns: i64,
+}
+
+fn read_chunk(input: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut chunk = Vec::with_capacity(CHUNK_BYTES as usize);
+    input.take(CHUNK_BYTES).read_to_end(&mut chunk)?;
+    Ok(chunk)
+}
+
+fn to_utf8(chunk: Vec<u8>, utf16: Option<fn([u8; 2]) -> u16>) -> Vec<u8> {
+    let Some(unit) = utf16 else {
+        return chunk;
+    };
+    let units: Vec<u16> = chunk.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
+    String::from_utf16_lossy(&units).into_bytes()
+}
+
+impl SavedLog {
+    pub fn open(
+        mut input: Box<dyn Read>,
+        description: &Description,
+        name: &str,
+        keeps_output: bool,
+    ) -> io::Result<Self> {
+        let chunk = read_chunk(&mut input)?;
+        if let Some((_, program)) = COMPRESSED.iter().find(|(magic, _)| chunk.starts_with(magic)) {
+            return Err(io::Error::other(format!(
+                "it is compressed; use `{program} FILE | trainmeter parse -`"
+            )));
+        }
+        let utf16: Option<fn([u8; 2]) -> u16> = match chunk[..] {
+            [0xff, 0xfe, ..] | [1..=0x7f, 0, 1..=0x7f, 0, ..] => Some(u16::from_le_bytes),
+            [0xfe, 0xff, ..] | [0, 1..=0x7f, 0, 1..=0x7f, ..] => Some(u16::from_be_bytes),
+            _ => None,
+        };
+        let chunk = to_utf8(chunk, utf16);
+        let text = String::from_utf8_lossy(&chunk[..chunk.len().min(1 << 14)]);
+        let opening: Vec<&str> =
+            text.split(['\n', '\r']).filter(|line| !line.trim().is_empty()).take(5).collect();
+        let events = opening.iter().filter(|line| events::parse(line).is_ok()).count();
+        let lines = match events * 2 > opening.len() && description.pattern.is_none() {
+            true => Lines::Events(EventReader::default()),
+            false => Lines::Output(Box::new(Reader::new(description.pattern.clone()))),
+        };
+
+        let start = Start {
+            saved_log: true,
+            max_output_bytes: if keeps_output { MAX_OUTPUT_BYTES } else { 0 },
+            ..description.start()
+        };
+        let attempt = random_id();
+        Ok(Self {
+            input,
+            utf16,
+            first_chunk: Some(chunk),
+            readers: Some((lines, OutputKeeper::new(start.max_output_bytes))),
+            found: vec![(0, Kind::Start(start))],
+            source: Source {
+                run_key: description.run_id.clone().unwrap_or_else(|| format!("random:{attempt:016x}")),
+                run_name: description.name.as_deref().unwrap_or(name).into(),
+                role: "log".into(),
+                attempt,
+                instance: attempt,
+                ..Source::default()
+            },
+            offset: 0,
+            sequence: 0,
+            unix_ns: now_unix_ns(),
+        })
+    }
+
+    fn read_more(&mut self) -> io::Result<()> {
+        let data = match self.first_chunk.take() {
+            Some(chunk) => chunk,
+            None => to_utf8(read_chunk(&mut self.input)?, self.utf16),
+        };
+        let found = &mut self.found;
+        if let Some((lines, keeper)) = self.readers.take_if(|_| data.is_empty()) {
+            match lines {
+                Lines::Output(reader) => reader.finish(found),
+                Lines::Events(mut reader) => {
+                    found.extend(reader.finish());
+                    found.extend(
+                        reader.rejected().map(|rejected| (0, gap("events", 0, 0, &rejected.summary()))),
+                    );
+                }
+            }
+            keeper.finish(found);
+            let output_bytes = Some(self.offset);
+            found.push((0, Kind::Exit(Exit { output_bytes, ..Exit::default() })));
+        } else if let Some((lines, keeper)) = &mut self.readers {
+            match lines {
+                Lines::Output(reader) => reader.push(0, &data, 0, found),
+                Lines::Events(reader) => found.extend(reader.push(&data, 0)),
+            }
+            let offset = self.offset;
+            self.offset += data.len() as u64;
+            keeper.push(Chunk { monotonic_ns: 0, offset, stderr: false, data }, found);
+        }
+        Ok(())
+    }
+}
+
+impl Iterator for SavedLog {
+    type Item = io::Result<Batch>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.found.is_empty() {
+            self.readers.as_ref()?;
+            if let Err(error) = self.read_more() {
+                return Some(Err(error));
+            }
+        }
+        let record = |(_, kind): Observation| {
+            self.sequence += 1;
+            Record {
+                sequence: self.sequence,
+                monotonic_ns: 0,
+                unix_ns: self.unix_ns,
+                payload: kind.into_payload_bytes().into(),
+            }
+        };
+        Some(Ok(Batch {
+            records: self.found.drain(..).map(record).collect(),
+            source: Some(self.source.clone()),
+            sent_unix_ns: 0,
+            urgent: true,
+        }))
+    }
+}

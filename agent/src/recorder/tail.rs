@@ -1,0 +1,44 @@
+//! Reads what is appended to a file.
+
+use std::fs::File;
+use std::io::{Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+
+const BUFFER_BYTES: u64 = 256 << 10;
+
+/// The place is kept as the file's own position, which for an inherited file
+/// outlives this process.
+pub struct Tail {
+    file: File,
+    offset: u64,
+}
+
+impl Tail {
+    pub fn new(mut file: File) -> Self {
+        let offset = file.stream_position().unwrap_or(0);
+        Self { file, offset }
+    }
+
+    pub fn rewind(&mut self) {
+        self.offset = 0;
+    }
+
+    /// Passes on what the file holds now. A file that has shrunk was written
+    /// anew, and is read from its start.
+    pub fn read(&mut self, mut consume: impl FnMut(&[u8])) {
+        let length = self.file.metadata().map_or(0, |metadata| metadata.len());
+        if length < self.offset {
+            self.rewind();
+            consume(b"\n");
+        }
+        while self.offset < length {
+            let mut buffer = vec![0; (length - self.offset).min(BUFFER_BYTES) as usize];
+            let Ok(read @ 1..) = self.file.read_at(&mut buffer, self.offset) else {
+                break;
+            };
+            consume(&buffer[..read]);
+            self.offset += read as u64;
+            let _ = self.file.seek(SeekFrom::Start(self.offset));
+        }
+    }
+}

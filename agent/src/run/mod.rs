@@ -1,0 +1,110 @@
+//! The `run` command: from flags and environment to the supervisor's plan.
+
+mod identity;
+mod options;
+
+pub use options::{Description, RunOptions};
+
+use crate::delivery::CollectorUrl;
+use crate::user::{self, Topic};
+use identity::Identity;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::process::{self, ExitCode};
+use trainmeter_supervisor::{Plan, supervise};
+
+/// Where records go: a flag of the `record` command, and its twin variable for nested agents.
+pub struct Destination {
+    pub recorder_args: Vec<String>,
+    pub variables: Vec<(&'static str, Option<OsString>)>,
+}
+
+impl Destination {
+    pub fn collector(url: &CollectorUrl) -> Self {
+        Self {
+            recorder_args: vec![format!("--collector={url}")],
+            variables: vec![
+                ("TRAINMETER_COLLECTOR", Some(url.to_string().into())),
+                ("TRAINMETER_STORE", None),
+            ],
+        }
+    }
+}
+
+/// All that a recorder needs to know. It travels down a pipe, because a command
+/// line would show secrets and match a `pkill -f` meant for the job.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Briefing {
+    pub options: RunOptions,
+    pub identity: Identity,
+    pub attempt: u64,
+    pub supervisor_pid: u32,
+    pub started_unix_ns: i64,
+    pub helper: Vec<OsString>,
+    pub command: Vec<String>,
+    pub environment: BTreeMap<String, String>,
+}
+
+fn lossy(text: impl AsRef<OsStr>) -> String {
+    text.as_ref().to_string_lossy().into_owned()
+}
+
+/// 64 bits that no other process on any node will draw.
+pub(crate) fn random_id() -> u64 {
+    use std::hash::{BuildHasher, RandomState};
+    // The standard hasher's keys come from the operating system.
+    RandomState::new().hash_one(process::id())
+}
+
+/// Runs the job and returns its exit code.
+pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
+    let job = std::mem::take(&mut options.command);
+    let command: Vec<String> = job.iter().map(lossy).collect();
+    let environment = env::vars_os().map(|(name, value)| (lossy(name), lossy(value)));
+    let environment = environment.collect();
+    let identity = Identity::decide(&options, &command, &environment, random_id());
+    if let Some(warning) = &identity.warning {
+        user::warn_once(Topic::Identity, warning);
+    }
+
+    let mut variables = destination.variables;
+    variables.extend(identity.job_variables());
+    if env::var_os("PYTHONUNBUFFERED").is_none() {
+        variables.push(("PYTHONUNBUFFERED", Some("1".into())));
+    }
+    let helper = helper_argv(&options);
+    let mut recorder = helper.clone();
+    recorder.push("record".into());
+    recorder.extend(destination.recorder_args.into_iter().map(OsString::from));
+
+    let flush_timeout = options.flush_timeout;
+    let briefing = Briefing {
+        options,
+        identity,
+        attempt: random_id(),
+        supervisor_pid: process::id(),
+        started_unix_ns: trainmeter_proto::now_unix_ns(),
+        helper,
+        command,
+        environment,
+    };
+    ExitCode::from(supervise(Plan {
+        command: job,
+        variables,
+        helper: recorder,
+        briefing: serde_json::to_vec(&briefing).unwrap_or_default(),
+        flush_timeout,
+    }))
+}
+
+fn helper_argv(options: &RunOptions) -> Vec<OsString> {
+    let configured = options.helper.iter().flat_map(|argv| argv.split_whitespace());
+    let configured: Vec<OsString> = configured.map(OsString::from).collect();
+    if !configured.is_empty() {
+        return configured;
+    }
+    let own_path = env::current_exe().map(OsString::from);
+    Vec::from_iter(own_path.ok().or_else(|| env::args_os().next()))
+}

@@ -1,0 +1,229 @@
+//! The flags of `run`. Each is also read from `TRAINMETER_<FLAG>`.
+
+use crate::cli::duration;
+use crate::logs::Pattern;
+use bytesize::ByteSize;
+use clap::Args;
+use clap::builder::BoolishValueParser;
+use serde::{Deserialize, Serialize};
+use std::ffi::OsString;
+use std::time::Duration;
+use trainmeter_proto::{Declared, Start, names};
+
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
+
+#[derive(Args, Serialize, Deserialize)]
+pub struct RunOptions {
+    #[command(flatten)]
+    pub description: Description,
+
+    /// How many agents the run has [default: the launcher's count]
+    #[arg(long, value_name = "N", env = "TRAINMETER_AGENTS", help_heading = "Runs of several agents")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    pub agents: Option<u32>,
+    /// The run ends when this command does, and takes its status
+    #[arg(long, env = "TRAINMETER_LEAD", value_parser = BoolishValueParser::new())]
+    #[arg(help_heading = "Runs of several agents")]
+    pub lead: bool,
+    /// This member's role [default: worker, or launcher]
+    #[arg(long, env = "TRAINMETER_ROLE", help_heading = "Runs of several agents")]
+    pub role: Option<String>,
+    /// This member's rank in its role [default: the launcher's]
+    #[arg(long, value_name = "N", env = "TRAINMETER_RANK", help_heading = "Runs of several agents")]
+    pub rank: Option<u32>,
+
+    /// A JSON file that the job writes; it is kept, and its values join the result's metrics
+    #[arg(long, value_name = "FILE", env = "TRAINMETER_RESULT_FILE", help_heading = "Recording")]
+    pub result_file: Option<String>,
+    /// Also read throughput from the log files that match; may be repeated
+    #[arg(long, value_name = "GLOB", env = "TRAINMETER_FOLLOW", help_heading = "Recording")]
+    #[arg(value_parser = glob)]
+    pub follow: Vec<String>,
+    /// Time between samples of the GPUs and the host
+    #[arg(long, value_name = "DURATION", env = "TRAINMETER_INTERVAL", help_heading = "Recording")]
+    #[arg(default_value = "1s", value_parser = interval)]
+    pub interval: Duration,
+    /// The most output to keep of an attempt: half from its start, half from its end
+    #[arg(long, value_name = "SIZE", env = "TRAINMETER_MAX_OUTPUT", help_heading = "Recording")]
+    #[arg(default_value = "8MiB", value_parser = size)]
+    pub max_output: u64,
+    /// Keep none of the job's output; throughput is still read from it
+    #[arg(long, env = "TRAINMETER_NO_OUTPUT", value_parser = BoolishValueParser::new())]
+    #[arg(help_heading = "Recording")]
+    pub no_output: bool,
+    /// A local folder for records that are not yet stored [default: $TMPDIR or /tmp]
+    #[arg(long, value_name = "DIR", env = "TRAINMETER_SPOOL", help_heading = "Recording")]
+    pub spool: Option<String>,
+    /// The longest wait for delivery after the job has ended
+    #[arg(long, value_name = "DURATION", env = "TRAINMETER_FLUSH_TIMEOUT", help_heading = "Recording")]
+    #[arg(default_value = "10s", value_parser = duration)]
+    pub flush_timeout: Duration,
+    /// Print no summary, only warnings
+    #[arg(long, env = "TRAINMETER_QUIET", value_parser = BoolishValueParser::new())]
+    #[arg(help_heading = "Recording")]
+    pub quiet: bool,
+    /// The words that start the recorder and the probe [default: this program]
+    #[arg(long, value_name = "ARGV", env = "TRAINMETER_HELPER", help_heading = "Recording")]
+    pub helper: Option<String>,
+
+    /// The job
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+/// What the user can say about a job, whether it runs now or left a log.
+#[derive(Args, Default, Serialize, Deserialize)]
+pub struct Description {
+    /// The run's name, and the start of its id [default: the script's name]
+    #[arg(long, env = "TRAINMETER_NAME")]
+    pub name: Option<String>,
+    /// The run's id; agents with the same id join one run [default: a new one]
+    #[arg(long, value_name = "ID", env = "TRAINMETER_RUN_ID", value_parser = run_key)]
+    pub run_id: Option<String>,
+    /// A label for the run; may be repeated
+    #[arg(long, value_name = "K=V", env = "TRAINMETER_LABEL", value_parser = labels)]
+    pub label: Vec<Labels>,
+
+    /// A regular expression with named groups, for a log format of your own
+    #[arg(long, value_name = "REGEX", env = "TRAINMETER_PATTERN", help_heading = "The job's work")]
+    pub pattern: Option<Pattern>,
+    /// Samples in one step of the whole job
+    #[arg(long, value_name = "N", env = "TRAINMETER_SAMPLES_PER_STEP", value_parser = positive)]
+    #[arg(help_heading = "The job's work")]
+    pub samples_per_step: Option<f64>,
+    /// Tokens in one step of the whole job
+    #[arg(long, value_name = "N", env = "TRAINMETER_TOKENS_PER_STEP", value_parser = positive)]
+    #[arg(help_heading = "The job's work")]
+    pub tokens_per_step: Option<f64>,
+    /// Floating-point operations for one token, forward and backward; gives MFU
+    #[arg(long, value_name = "F", env = "TRAINMETER_FLOPS_PER_TOKEN", value_parser = positive)]
+    #[arg(help_heading = "The job's work")]
+    pub flops_per_token: Option<f64>,
+    /// The model's active parameters; gives MFU at 6 operations each
+    #[arg(long, value_name = "N", env = "TRAINMETER_PARAMETERS", value_parser = positive)]
+    #[arg(help_heading = "The job's work")]
+    pub parameters: Option<f64>,
+    /// The number format that picks the GPU's peak [default: the log's, or bf16]
+    #[arg(long, env = "TRAINMETER_PRECISION", value_parser = ["bf16", "fp16", "fp8"])]
+    #[arg(help_heading = "The job's work")]
+    pub precision: Option<String>,
+    /// The dense peak of one GPU [default: by its model]
+    #[arg(long, value_name = "TFLOPS", env = "TRAINMETER_PEAK_TFLOPS", value_parser = positive)]
+    #[arg(help_heading = "The job's work")]
+    pub peak_tflops: Option<f64>,
+    /// How many GPUs do the work, in the whole job
+    #[arg(long, value_name = "N", env = "TRAINMETER_GPUS", help_heading = "The job's work")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    pub gpus: Option<u32>,
+    /// Measure these steps, both ends included, and do not look for the warm-up
+    #[arg(long, value_name = "A..B", env = "TRAINMETER_STEPS", value_parser = step_window)]
+    #[arg(help_heading = "The job's work")]
+    pub steps: Option<StepWindow>,
+}
+
+type Labels = Vec<(String, String)>;
+type StepWindow = (Option<i64>, Option<i64>);
+
+impl Description {
+    /// The part of a run's first record that the user supplies.
+    pub fn start(&self) -> Start {
+        let (first_step, last_step) = self.steps.unwrap_or_default();
+        Start {
+            agent_version: env!("CARGO_PKG_VERSION").into(),
+            labels: self.label.iter().flatten().cloned().collect(),
+            declared: Some(Declared {
+                samples_per_step: self.samples_per_step,
+                tokens_per_step: self.tokens_per_step,
+                flops_per_token: self.flops_per_token,
+                parameters: self.parameters,
+                peak_tflops: self.peak_tflops,
+                gpus: self.gpus,
+                first_step,
+                last_step,
+                precision: self.precision.clone().unwrap_or_default(),
+            }),
+            ..Start::default()
+        }
+    }
+}
+
+impl RunOptions {
+    pub fn max_output_bytes(&self) -> u64 {
+        if self.no_output { 0 } else { self.max_output }
+    }
+}
+
+fn run_key(text: &str) -> Result<String, String> {
+    names::check_run_key(text).map(|()| text.to_owned())
+}
+
+/// `a=1,b=2` is two labels, since a variable cannot be repeated; `gpus=0,1` is one.
+fn labels(text: &str) -> Result<Labels, String> {
+    let pair = |text: &str| {
+        let (key, value) = text.split_once('=')?;
+        (!key.trim().is_empty()).then(|| (key.trim().to_owned(), value.to_owned()))
+    };
+    let several: Option<Labels> = text.split(',').map(pair).collect();
+    several.or_else(|| Some(vec![pair(text)?])).ok_or_else(|| "expected KEY=VALUE, such as team=nlp".into())
+}
+
+fn positive(text: &str) -> Result<f64, String> {
+    let number = text.replace('_', "").parse::<f64>().ok();
+    number
+        .filter(|number| number.is_finite() && *number > 0.0)
+        .ok_or_else(|| "expected a number above zero, such as 512 or 4.8e10".into())
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    match duration(text)? {
+        interval if interval < SHORTEST_INTERVAL => {
+            Err(format!("sampling more often than every {SHORTEST_INTERVAL:?} could slow the job"))
+        }
+        interval => Ok(interval),
+    }
+}
+
+fn glob(text: &str) -> Result<String, String> {
+    let pattern = glob::Pattern::new(text);
+    pattern.map(|_| text.to_owned()).map_err(|error| error.to_string())
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    let size = text.parse::<ByteSize>();
+    size.map(|size| size.as_u64()).map_err(|_| "expected a size, such as 512KiB or 64MB".into())
+}
+
+fn step_window(text: &str) -> Result<StepWindow, String> {
+    let end = |text: &str| match text.trim() {
+        "" => Some(None),
+        number => number.parse().ok().map(Some),
+    };
+    let ends = text.split_once("..");
+    match ends.and_then(|(first, last)| Some((end(first)?, end(last)?))) {
+        Some((Some(first), Some(last))) if first > last => Err("the first step comes after the last".into()),
+        Some((None, None)) | None => Err("expected FIRST..LAST, such as 35..44 or 100..".into()),
+        Some(window) => Ok(window),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_comma_separates_labels_only_between_pairs() {
+        let pair = |key: &str, value: &str| (key.to_owned(), value.to_owned());
+        assert_eq!(labels("a=1,b=2"), Ok(vec![pair("a", "1"), pair("b", "2")]));
+        assert_eq!(labels("gpus=0,1"), Ok(vec![pair("gpus", "0,1")]));
+        assert!(labels("=x").is_err() && labels("x").is_err());
+    }
+
+    #[test]
+    fn a_step_window_may_be_open_at_one_end() {
+        assert_eq!(step_window("35..44"), Ok((Some(35), Some(44))));
+        assert_eq!(step_window("100.."), Ok((Some(100), None)));
+        for wrong in ["..", "9..3", "5", "a..b"] {
+            assert!(step_window(wrong).is_err(), "{wrong}");
+        }
+    }
+}

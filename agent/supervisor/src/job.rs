@@ -1,0 +1,112 @@
+//! Starts the job and reaps processes.
+
+use crate::feed::Ending;
+use crate::signals::Restorer;
+use crate::{EVENTS_VARIABLE, Plan};
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::{prctl, signal::Signal};
+use nix::unistd::{Pid, dup2_stdin};
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Command, ExitStatus, Stdio};
+
+/// The descriptors above stderr that we were started with. They are the job's.
+pub fn inherited_descriptors() -> Vec<OwnedFd> {
+    let listed = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let numbers: Vec<RawFd> = listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    let inherited = numbers.into_iter().filter(|&number| {
+        // SAFETY: F_GETFD only asks, and fails for the listing's own, now closed, descriptor.
+        number > 2 && unsafe { libc::fcntl(number, libc::F_GETFD) } == 0
+    });
+    // SAFETY: each is open and lacks close-on-exec, so no Rust object owns it.
+    let own = |number| unsafe { OwnedFd::from_raw_fd(number) };
+    inherited.map(own).collect()
+}
+
+/// Lets go of what only the job should hold, so that the other end of a pipe
+/// notices when the job closes it.
+pub fn release(inherited: Vec<OwnedFd>) {
+    drop(inherited);
+    if let Ok(null) = File::open("/dev/null") {
+        let _ = dup2_stdin(null);
+    }
+}
+
+/// Keeps a descriptor from the processes that we start.
+pub fn close_on_exec(descriptor: impl AsFd) -> nix::Result<()> {
+    fcntl(descriptor, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).map(drop)
+}
+
+pub fn spawn(
+    plan: &Plan,
+    events: &Path,
+    [stdout, stderr]: [Stdio; 2],
+    restorer: Restorer,
+) -> io::Result<Pid> {
+    // Orphans then stay in our tree, where their CPU time can be counted.
+    let _ = prctl::set_child_subreaper(true);
+    let mut command = Command::new(&plan.command[0]);
+    command.args(&plan.command[1..]).stdout(stdout).stderr(stderr);
+    command.env(EVENTS_VARIABLE, events);
+    for (name, value) in &plan.variables {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+    let prepare = move || {
+        // KILL is the one signal that we cannot forward ourselves.
+        let _ = prctl::set_pdeathsig(Signal::SIGKILL);
+        restorer.restore();
+        Ok(())
+    };
+    // SAFETY: `prepare` makes only async-signal-safe calls.
+    unsafe { command.pre_exec(prepare) };
+    Ok(Pid::from_raw(command.spawn()?.id() as i32))
+}
+
+/// Collects every child that has ended. The only place that waits for any.
+pub fn reap() -> impl Iterator<Item = (Pid, ExitStatus)> {
+    std::iter::from_fn(|| {
+        let mut status = 0;
+        // SAFETY: `status` outlives the call. nix's wrapper fails on real-time signals.
+        let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+        (pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status)))
+    })
+}
+
+pub fn ending(status: ExitStatus, stop_signal: Option<i32>) -> Ending {
+    let signal = status.signal();
+    Ending {
+        code: signal.map_or(status.code().unwrap_or(0), |signal| 128 + signal) as u8,
+        signal,
+        stop_signal,
+        start_error: String::new(),
+    }
+}
+
+pub fn start_error(program: &OsStr, error: &io::Error) -> String {
+    let cause = match error.kind() {
+        io::ErrorKind::NotFound
+            if Path::new(program).is_file() && program.as_encoded_bytes().contains(&b'/') =>
+        {
+            "its interpreter was not found; check its first line, also for a Windows line ending".into()
+        }
+        io::ErrorKind::NotFound => "command not found".into(),
+        _ => error.to_string(),
+    };
+    format!("cannot run {}: {cause}", program.display())
+}
+
+pub fn not_started(program: &OsStr, error: &io::Error) -> Ending {
+    let not_found = error.kind() == io::ErrorKind::NotFound;
+    Ending {
+        code: if not_found { 127 } else { 126 },
+        start_error: start_error(program, error),
+        ..Ending::default()
+    }
+}

@@ -1,0 +1,131 @@
+//! Runs a job as if there were no wrapper, and tells a helper what it prints.
+//!
+//! The job keeps its argv, stdin, descriptors, process group, signal mask and
+//! exit code. Nothing here waits for the helper while the job lives: when the
+//! helper is slow it misses output, and when it dies it is started again.
+//! After the job's end it gets [`Plan::flush_timeout`] and no more.
+
+mod events_file;
+pub mod feed;
+mod helper;
+mod job;
+mod queue;
+mod relay;
+mod signals;
+
+pub use helper::{EVENTS_FD, detach};
+
+use events_file::EventsFile;
+use feed::{Ending, Frame};
+use helper::Helper;
+use nix::time::{ClockId, clock_gettime};
+use nix::unistd::Pid;
+use queue::Queue;
+use relay::Relays;
+use signals::Signals;
+use std::ffi::OsString;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// Names the file to which a job may append its own reports.
+pub const EVENTS_VARIABLE: &str = "TRAINMETER_EVENTS";
+
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+pub struct Plan {
+    /// The job's argv. Not empty.
+    pub command: Vec<OsString>,
+    /// Variables to set in the job's environment, or with `None` to hide from it.
+    pub variables: Vec<(&'static str, Option<OsString>)>,
+    /// The helper's argv. It reads [`feed`] frames on stdin and finds the
+    /// events file open as [`EVENTS_FD`].
+    pub helper: Vec<OsString>,
+    /// Opaque bytes that each start of the helper is given first.
+    pub briefing: Vec<u8>,
+    pub flush_timeout: Duration,
+}
+
+/// The clock that all processes of an agent share. It runs during a suspend.
+pub fn monotonic_ns() -> i64 {
+    let now = clock_gettime(ClockId::CLOCK_BOOTTIME).expect("Linux has CLOCK_BOOTTIME");
+    Duration::from(now).as_nanos() as i64
+}
+
+/// Runs the job to its end and returns its exit code. Call it once, on the
+/// main thread, before any other thread exists.
+pub fn supervise(plan: Plan) -> u8 {
+    let inherited = job::inherited_descriptors();
+    let mut signals = Signals::block();
+    let events = EventsFile::create();
+    let queue = Arc::new(Queue::default());
+    let (relays, outputs) = Relays::start(&queue);
+
+    let started_ns = monotonic_ns();
+    let job = job::spawn(&plan, events.path(), outputs, signals.restorer());
+    job::release(inherited);
+    if let Err(error) = &job {
+        relays.say(&job::start_error(&plan.command[0], error));
+    }
+    let mut helper = Helper::start(&plan, started_ns, &queue, &events, &relays);
+
+    let ending = match job {
+        Ok(job) => watch(job, &mut signals, &relays, &mut helper),
+        Err(error) => job::not_started(&plan.command[0], &error),
+    };
+    let ended_ns = monotonic_ns();
+
+    // A slow reader of our output would have held up the bare job too, so
+    // this wait has no limit; but the job can no longer be told to stop.
+    relays.finish();
+    while !relays.are_done() && !signals.next(EXIT_POLL_INTERVAL).any(signals::asks_to_stop) {}
+
+    let code = ending.code;
+    queue.close(Frame::Exit { monotonic_ns: ended_ns, output_bytes: queue.offset(), ending });
+    await_helper(&mut helper, &signals, plan.flush_timeout);
+    relays.finish_messages();
+    code
+}
+
+fn watch(job: Pid, signals: &mut Signals, relays: &Relays, helper: &mut Helper) -> Ending {
+    let mut stop_signal = None;
+    loop {
+        for signal in signals.forward_next(job, HOUSEKEEPING_INTERVAL, || relays.resize()) {
+            if signals::asks_to_stop(signal) {
+                stop_signal = Some(signal);
+            }
+        }
+        let mut ending = None;
+        for (pid, status) in job::reap() {
+            if pid == job {
+                ending = Some(job::ending(status, stop_signal));
+            }
+            helper.notice_death(pid, status);
+        }
+        match ending {
+            Some(ending) => return ending,
+            None => helper.restart_if_due(),
+        }
+    }
+}
+
+fn await_helper(helper: &mut Helper, signals: &Signals, timeout: Duration) {
+    let deadline = Instant::now() + timeout;
+    helper.restart_for_the_end();
+    while helper.is_running() {
+        let left = deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() {
+            return helper.give_up(timeout);
+        }
+        // Whoever presses Ctrl-C now wants the prompt back. The helper has a
+        // session of its own and finishes in the background.
+        if signals.next(left).any(|signal| signal == libc::SIGINT) {
+            return;
+        }
+        for (pid, status) in job::reap() {
+            helper.notice_death(pid, status);
+        }
+        helper.restart_for_the_end();
+    }
+    helper.report_if_unfinished();
+}

@@ -1,0 +1,130 @@
+//! What is known of one start of one member's command.
+
+use crate::hardware::Host;
+use crate::output::OutputLog;
+use crate::result::Status;
+use trainmeter_proto::{Exit, Machine, Record, Source, Start, StoredBatch, names};
+
+/// A smaller difference between two clocks may be the network's delay.
+const LEAST_SKEW_NS: i64 = 500_000_000;
+/// An agent that says nothing for this long may have been replaced.
+const SILENCE_S: f64 = 15.0;
+const SIGKILL: i32 = 9;
+/// How long a large process may take to die.
+const OOM_AFTERMATH_S: f64 = 30.0;
+
+/// All times are Unix seconds on the collector's clock.
+pub struct Attempt {
+    pub member: String,
+    pub source: Source,
+    pub start: Start,
+    /// From this node's monotonic clock.
+    offset_ns: i64,
+    pub started_s: f64,
+    pub heard_s: f64,
+    /// When the collector last received anything of it.
+    pub received_s: f64,
+    pub exit: Option<(f64, Exit)>,
+    pub machine: Option<Machine>,
+    pub host: Host,
+    pub output: OutputLog,
+}
+
+impl Attempt {
+    pub fn new(source: &Source, first: &Record, stored: &StoredBatch) -> Self {
+        let sent_ns = stored.batch.as_ref().map_or(0, |batch| batch.sent_unix_ns);
+        let skew_ns = stored.received_unix_ns.saturating_sub(sent_ns);
+        let skew_ns = if sent_ns != 0 && skew_ns.saturating_abs() >= LEAST_SKEW_NS { skew_ns } else { 0 };
+        let mut attempt = Self {
+            member: String::new(),
+            source: source.clone(),
+            start: Start::default(),
+            offset_ns: first.unix_ns.saturating_sub(first.monotonic_ns).saturating_add(skew_ns),
+            started_s: 0.0,
+            heard_s: 0.0,
+            received_s: 0.0,
+            exit: None,
+            machine: None,
+            host: Host::default(),
+            output: OutputLog::default(),
+        };
+        attempt.started_s = attempt.time_s(first.monotonic_ns);
+        attempt.heard_s = attempt.started_s;
+        attempt
+    }
+
+    /// A step of the wall clock in mid-run changes nothing here.
+    pub fn time_s(&self, monotonic_ns: i64) -> f64 {
+        monotonic_ns.saturating_add(self.offset_ns) as f64 / 1e9
+    }
+
+    /// Its end, or the last that was heard of it.
+    pub fn last_s(&self) -> f64 {
+        self.exit.as_ref().map_or(self.heard_s, |(at_s, _)| *at_s)
+    }
+
+    pub fn interval_s(&self) -> f64 {
+        if self.start.sample_interval_s > 0.0 { self.start.sample_interval_s } else { 1.0 }
+    }
+
+    /// How it ended, if it has.
+    pub fn verdict(&self) -> Option<(Status, &'static str)> {
+        let (ended_s, exit) = self.exit.as_ref()?;
+        // The cgroup may hold other processes too, so the job must have died of KILL.
+        let died_of_kill = exit.code.is_none_or(|code| code == 128 + SIGKILL);
+        let just_before = |at_s: f64| at_s > ended_s - OOM_AFTERMATH_S;
+        let killed_for_memory = died_of_kill && self.host.last_oom_kill_s.is_some_and(just_before);
+        Some(match exit.code {
+            None if self.start.saved_log => (Status::Unknown, "log_ended"),
+            Some(0) => (Status::Succeeded, "exited"),
+            _ if !exit.start_error.is_empty() => (Status::Failed, "not_started"),
+            _ if exit.stop_signal.is_some() => (Status::Failed, "terminated"),
+            _ if killed_for_memory => (Status::Failed, "oom_killed"),
+            None => (Status::Failed, "killed"),
+            _ if exit.signal.is_some() => (Status::Failed, "signal"),
+            _ => (Status::Failed, "exited"),
+        })
+    }
+
+    /// The member that this new attempt belongs to.
+    ///
+    /// With no rank, it takes over from a member that has ended, preferably on
+    /// its own node, unless the run still waits for more agents.
+    pub fn choose_member(&self, earlier: &[Attempt], expected: u32) -> String {
+        let role = names::stem(&self.source.role, "worker");
+        let named = |rank: u32| format!("{role}-{rank}");
+        if let Some(rank) = self.source.rank {
+            return named(rank);
+        }
+        let latest = latest_of_each_member(earlier);
+        let is_free = |other: &&&Attempt| {
+            let silence_s = if other.exit.is_some() { 0.0 } else { SILENCE_S };
+            other.source.role == self.source.role && other.last_s() + silence_s <= self.started_s
+        };
+        let free = latest.iter().filter(is_free).filter(|_| latest.len() as u32 >= expected);
+        // Of those on this node, the one that most needs another try.
+        let wanted = |other: &&&Attempt| {
+            let succeeded = other.verdict().is_some_and(|(status, _)| status == Status::Succeeded);
+            (other.source.node != self.source.node, succeeded)
+        };
+        match free.min_by_key(wanted) {
+            Some(predecessor) => predecessor.member.clone(),
+            None => {
+                let taken: std::collections::BTreeSet<_> = latest.iter().map(|other| &other.member).collect();
+                (0..).map(named).find(|name| !taken.contains(name)).unwrap_or_default()
+            }
+        }
+    }
+}
+
+/// In the order of the members' names.
+pub fn latest_of_each_member(attempts: &[Attempt]) -> Vec<&Attempt> {
+    let mut latest = std::collections::BTreeMap::new();
+    for attempt in attempts {
+        let known: &mut &Attempt = latest.entry(&attempt.member).or_insert(attempt);
+        if attempt.started_s > known.started_s {
+            *known = attempt;
+        }
+    }
+    latest.into_values().collect()
+}

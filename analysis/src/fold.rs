@@ -1,0 +1,173 @@
+//! Takes a run's batches and hands each record, once and in order, to the part that digests it.
+
+use crate::attempt::Attempt;
+use crate::hardware::Gpus;
+use crate::progress::{Progress, StepRow};
+use crate::result::{GapResult, timestamp};
+use crate::sequence::Sequencer;
+use std::collections::BTreeMap;
+use trainmeter_proto::{Kind, Record, Sample, StoredBatch};
+
+/// Past this, an attempt's gaps of one kind and reason are joined into one.
+const MOST_GAPS: usize = 100;
+
+/// One row of one of the run's tables.
+pub struct Row<'a> {
+    pub member: &'a str,
+    pub node: &'a str,
+    /// Absent for a saved log without timestamps.
+    pub unix_s: Option<f64>,
+    pub data: RowData<'a>,
+}
+
+pub enum RowData<'a> {
+    Gpu(&'a Sample),
+    Host(&'a Sample),
+    Step(&'a StepRow),
+}
+
+pub(crate) type Sink<'s> = dyn FnMut(Row<'_>) + 's;
+
+#[derive(Default)]
+pub struct Fold {
+    /// By instance: its attempt's index, and its order.
+    instances: BTreeMap<u64, (usize, Sequencer)>,
+    attempt_indexes: BTreeMap<u64, usize>,
+    pub(crate) digest: Digest,
+}
+
+#[derive(Default)]
+pub(crate) struct Digest {
+    pub attempts: Vec<Attempt>,
+    pub gpus: Gpus,
+    pub progress: Progress,
+    pub gaps: Vec<GapResult>,
+    pub attachments: Vec<(usize, trainmeter_proto::Attachment)>,
+    pub records: u64,
+    /// When the lead succeeded, unless it has started again since.
+    lead_ended_s: Option<f64>,
+}
+
+impl Fold {
+    pub fn push(&mut self, stored: StoredBatch, sink: &mut Sink<'_>) {
+        let Some((source, first)) =
+            stored.batch.as_ref().and_then(|batch| Some((batch.source.as_ref()?, batch.records.first()?)))
+        else {
+            return;
+        };
+        let attempts = &mut self.digest.attempts;
+        let index = *self.attempt_indexes.entry(source.attempt).or_insert_with(|| {
+            let mut attempt = Attempt::new(source, first, &stored);
+            if let Some(Kind::Start(start)) = first.kind() {
+                attempt.start = start;
+            }
+            let declared = attempts.iter().chain([&attempt]).filter_map(|attempt| attempt.start.agents);
+            attempt.member = attempt.choose_member(attempts, declared.max().unwrap_or(0));
+            attempts.push(attempt);
+            attempts.len() - 1
+        });
+        let received_s = &mut attempts[index].received_s;
+        *received_s = received_s.max(stored.received_unix_ns as f64 / 1e9);
+
+        let (index, sequencer) =
+            self.instances.entry(source.instance).or_insert((index, Sequencer::default()));
+        for record in stored.batch.into_iter().flat_map(|batch| batch.records) {
+            sequencer.push(record, |record| self.digest.take(*index, &record, sink));
+        }
+    }
+
+    /// Takes the records that waited for others which never came.
+    pub(crate) fn drain(mut self, sink: &mut Sink<'_>) -> Digest {
+        for (index, sequencer) in self.instances.into_values() {
+            for (missing, record) in sequencer.finish() {
+                if missing > 0 {
+                    let attempt = &self.digest.attempts[index];
+                    let (from_s, to_s) = (attempt.heard_s, attempt.time_s(record.monotonic_ns));
+                    let reason = format!("{missing} records never reached the store");
+                    self.digest.add_gap(index, "records", (from_s.min(to_s), to_s), &reason);
+                }
+                self.digest.take(index, &record, sink);
+            }
+        }
+        self.digest.progress.flush(&self.digest.attempts, sink);
+        self.digest
+    }
+}
+
+impl Digest {
+    fn take(&mut self, index: usize, record: &Record, sink: &mut Sink<'_>) {
+        self.records += 1;
+        let attempt = &mut self.attempts[index];
+        let at_s = attempt.time_s(record.monotonic_ns);
+        attempt.heard_s = attempt.heard_s.max(at_s);
+        // A worker that outlives the lead measures an idle machine, not the run.
+        let outlived = |ended_s: f64| attempt.started_s < ended_s && at_s > ended_s + attempt.interval_s();
+        let is_after_the_run = !attempt.start.lead && self.lead_ended_s.is_some_and(outlived);
+        let mut row = |attempt: &Attempt, data: RowData<'_>| {
+            sink(Row { member: &attempt.member, node: &attempt.source.node, unix_s: Some(at_s), data });
+        };
+        match record.kind() {
+            None | Some(Kind::Heartbeat(_)) => {}
+            Some(Kind::Start(start)) => {
+                self.lead_ended_s.take_if(|ended_s| start.lead && at_s > *ended_s);
+                attempt.started_s = attempt.started_s.min(at_s);
+                attempt.start = start;
+            }
+            Some(Kind::Exit(exit)) => {
+                if attempt.start.lead && exit.code == Some(0) {
+                    self.lead_ended_s = Some(at_s);
+                }
+                attempt.exit = Some((at_s, exit));
+            }
+            Some(Kind::Gap(gap)) => {
+                let span = (attempt.time_s(gap.from_monotonic_ns), attempt.time_s(gap.to_monotonic_ns));
+                self.add_gap(index, &gap.kind, span, &gap.reason);
+            }
+            Some(Kind::Output(output)) => {
+                // Without its first record, an attempt's cap is not known.
+                let cap = Some(attempt.start.max_output_bytes).filter(|&cap| cap > 0);
+                attempt.start.max_output_bytes = cap.unwrap_or(8 << 20);
+                attempt.output.push(output, attempt.start.max_output_bytes);
+            }
+            Some(Kind::Attachment(attachment)) => self.attachments.push((index, attachment)),
+            Some(Kind::Machine(machine)) => attempt.machine = Some(machine),
+            Some(Kind::GpuSample(_) | Kind::HostSample(_) | Kind::RdmaSample(_)) if is_after_the_run => {}
+            Some(Kind::GpuInventory(inventory)) => self.gpus.describe(inventory, attempt),
+            Some(Kind::GpuSample(sample)) => {
+                if self.gpus.sample(&sample, at_s, index, &self.attempts) {
+                    row(&self.attempts[index], RowData::Gpu(&sample));
+                }
+            }
+            Some(Kind::Unavailable(unavailable)) => self.gpus.explain(unavailable),
+            Some(Kind::Xid(xid)) => self.gpus.xid(xid, at_s, index),
+            Some(Kind::RdmaSample(sample)) => attempt.host.port(&sample),
+            Some(Kind::HostSample(sample)) => {
+                let sample = attempt.host.sample(sample, at_s);
+                row(attempt, RowData::Host(&sample));
+            }
+            Some(Kind::Step(step)) => self.progress.step(step, at_s, index, attempt, sink),
+            Some(Kind::Fact(fact)) => self.progress.fact(fact, index),
+            Some(Kind::Reported(reported)) => self.progress.reported(reported),
+            Some(Kind::Collective(collective)) => self.progress.collective(collective),
+        }
+    }
+
+    pub fn add_gap(&mut self, index: usize, kind: &str, (from_s, to_s): (f64, f64), reason: &str) {
+        let attempt = &self.attempts[index];
+        let timestamp = |unix_s| timestamp(unix_s).filter(|_| !attempt.start.saved_log);
+        let (from, to) = (timestamp(from_s), timestamp(to_s));
+        let is_full = self.gaps.len() >= MOST_GAPS;
+        let alike =
+            |gap: &&mut GapResult| (&gap.member, &*gap.kind, &*gap.reason) == (&attempt.member, kind, reason);
+        match self.gaps.iter_mut().rfind(alike) {
+            Some(gap) if is_full || (gap.from <= from && from <= gap.to) => gap.to = to.max(gap.to.take()),
+            _ => self.gaps.push(GapResult {
+                member: attempt.member.clone(),
+                kind: kind.into(),
+                from,
+                to,
+                reason: reason.into(),
+            }),
+        }
+    }
+}

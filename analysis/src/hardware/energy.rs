@@ -1,0 +1,165 @@
+//! A GPU's energy and busy time as curves, so that any window can be read off later.
+
+use trainmeter_proto::{Metric, Sample};
+
+const MOST_POINTS: usize = 512;
+
+#[derive(Clone, Copy, Default)]
+struct Point {
+    at_s: f64,
+    energy_j: f64,
+    busy_s: f64,
+}
+
+/// An unbroken stretch of samples of one GPU.
+#[derive(Default)]
+pub struct Curve {
+    points: Vec<Point>,
+    /// Grows as the run does, to keep the points few.
+    spacing_s: f64,
+    /// The last reading of the counter, in mJ, and the energy counted up to it.
+    counter: Option<(i64, f64)>,
+    power_w: Option<f64>,
+    /// Time whose energy is not known, and how much of it the counter may yet make up.
+    unknown_s: f64,
+    bridgeable_s: f64,
+    /// Time whose energy comes from power readings, and how much of it the counter may yet replace.
+    integrated_s: f64,
+    replaceable_s: f64,
+    pub resets: u32,
+}
+
+impl Curve {
+    /// `longest_step_s` is how long one reading of power may stand for.
+    pub fn add(&mut self, sample: &Sample, at_s: f64, longest_step_s: f64) {
+        let last = self.points.last().copied().unwrap_or(Point { at_s, ..Point::default() });
+        let elapsed_s = at_s - last.at_s;
+        let power_w = sample.get(Metric::GpuPowerMw).map(|mw| mw as f64 / 1e3);
+        let reading = sample.get(Metric::GpuEnergyMj);
+        let energy_j = match (self.counter, reading) {
+            (Some((before_mj, before_j)), Some(now_mj)) if now_mj >= before_mj => {
+                self.unknown_s -= self.bridgeable_s;
+                self.integrated_s -= self.replaceable_s;
+                before_j + (now_mj as f64 - before_mj as f64) / 1e3
+            }
+            (before, _) => {
+                self.resets += u32::from(before.is_some() && reading.is_some());
+                let mean_w = power_w.map(|now| (now + self.power_w.unwrap_or(now)) / 2.0);
+                let mean_w = mean_w.filter(|_| elapsed_s <= longest_step_s);
+                let (total, recent) = match mean_w {
+                    Some(_) => (&mut self.integrated_s, &mut self.replaceable_s),
+                    None => (&mut self.unknown_s, &mut self.bridgeable_s),
+                };
+                *total += elapsed_s;
+                *recent += elapsed_s;
+                last.energy_j + mean_w.unwrap_or(0.0) * elapsed_s
+            }
+        };
+        if let Some(now_mj) = reading {
+            self.counter = Some((now_mj, energy_j));
+            (self.bridgeable_s, self.replaceable_s) = (0.0, 0.0);
+        }
+        self.power_w = power_w;
+        let busy = sample.get(Metric::GpuUtilizationPct).unwrap_or(0) as f64 / 100.0;
+        let busy_s = last.busy_s + busy * elapsed_s;
+        self.append(Point { at_s, energy_j, busy_s });
+    }
+
+    fn append(&mut self, point: Point) {
+        // The newest point is always there, but stays only if it is far enough from the one before.
+        if let [.., before, last] = &self.points[..]
+            && last.at_s - before.at_s < self.spacing_s
+        {
+            self.points.pop();
+        }
+        self.points.push(point);
+        if self.points.len() > MOST_POINTS {
+            self.points = self.points.iter().copied().step_by(2).collect();
+            self.spacing_s = (point.at_s - self.points[0].at_s) / (MOST_POINTS / 2) as f64;
+        }
+    }
+
+    pub fn from_s(&self) -> f64 {
+        self.points.first().map_or(0.0, |point| point.at_s)
+    }
+
+    pub fn to_s(&self) -> f64 {
+        self.points.last().map_or(0.0, |point| point.at_s)
+    }
+
+    pub fn is_known_throughout(&self) -> bool {
+        self.unknown_s < 1e-3
+    }
+
+    pub fn used_power_readings(&self) -> bool {
+        self.integrated_s > 1e-3
+    }
+
+    pub fn has_counter(&self) -> bool {
+        self.counter.is_some()
+    }
+
+    fn at(&self, at_s: f64) -> Point {
+        let index = self.points.partition_point(|point| point.at_s < at_s);
+        match (self.points.get(index.wrapping_sub(1)), self.points.get(index)) {
+            (Some(before), Some(after)) => {
+                let share = (at_s - before.at_s) / (after.at_s - before.at_s);
+                Point {
+                    at_s,
+                    energy_j: before.energy_j + share * (after.energy_j - before.energy_j),
+                    busy_s: before.busy_s + share * (after.busy_s - before.busy_s),
+                }
+            }
+            (before, after) => before.or(after).copied().unwrap_or_default(),
+        }
+    }
+
+    /// The seconds of a window that the curve covers, and their energy and busy time.
+    pub fn within(&self, (from_s, to_s): (f64, f64)) -> [f64; 3] {
+        let (from, to) = (self.at(from_s), self.at(to_s));
+        [to.at_s - from.at_s, to.energy_j - from.energy_j, to.busy_s - from.busy_s]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// One sample a second, at 100 W.
+    fn curve(counter_j: impl IntoIterator<Item = Option<i64>>, with_power: bool) -> Curve {
+        let mut curve = Curve::default();
+        for (second, reading) in counter_j.into_iter().enumerate() {
+            let mut sample = Sample::default();
+            reading.into_iter().for_each(|joules| sample.add(Metric::GpuEnergyMj, joules * 1000));
+            if with_power {
+                sample.add(Metric::GpuPowerMw, 100_000);
+            }
+            curve.add(&sample, second as f64, 3.0);
+        }
+        curve
+    }
+
+    #[test]
+    fn a_reset_is_bridged_by_power_or_else_admitted() {
+        let readings = [Some(9000), Some(9100), Some(20), Some(120)];
+        let bridged = curve(readings, true);
+        assert_eq!((bridged.within((0.0, 3.0))[1], bridged.resets), (300.0, 1));
+        assert!(bridged.is_known_throughout() && bridged.used_power_readings());
+        assert!(!curve(readings, false).is_known_throughout());
+    }
+
+    #[test]
+    fn the_counter_makes_up_for_readings_that_failed() {
+        let curve = curve([Some(0), None, None, Some(330)], true);
+        assert_eq!(curve.within((0.0, 3.0))[1], 330.0);
+        assert!(curve.is_known_throughout() && !curve.used_power_readings());
+    }
+
+    #[test]
+    fn a_long_run_keeps_few_points_and_its_total() {
+        let curve = curve((0..=100_000).map(|second| Some(second * 100)), false);
+        assert!(curve.points.len() <= MOST_POINTS);
+        assert_eq!(curve.within((-5.0, 1e9)), [100_000.0, 1e7, 0.0]);
+        assert!((curve.within((500.5, 600.5))[1] - 1e4).abs() < 1e-6);
+    }
+}

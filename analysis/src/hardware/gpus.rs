@@ -1,0 +1,312 @@
+//! The run's GPUs, each once by UUID, however many agents saw it.
+
+use super::energy::Curve;
+use super::tally::Digested::{self, *};
+use super::tally::Tallies;
+use crate::attempt::Attempt;
+use crate::result::{GpuResult, Missing, tidy};
+use serde_json::{Map, Value, json};
+use std::collections::BTreeMap;
+use trainmeter_proto::Metric::{self, *};
+use trainmeter_proto::{GpuInventory, Sample, Unavailable, Xid};
+
+/// How long one agent's silence is put down to its batches being on their way.
+const PATIENCE_S: f64 = 30.0;
+/// NVML may take this long to start, while the job too is only loading.
+const LONGEST_START_S: f64 = 15.0;
+const MOST_XIDS: usize = 64;
+const TOO_SHORT: &str = "the job ended before a second sample";
+
+const FIGURES: [(&str, Metric, Digested); 30] = [
+    ("utilization_pct_mean", GpuUtilizationPct, Mean),
+    ("sm_active_pct_mean", GpuSmActivePpm, Mean),
+    ("tensor_active_pct_mean", GpuTensorActivePpm, Mean),
+    ("dram_active_pct_mean", GpuDramActivePpm, Mean),
+    ("memory_used_bytes_max", GpuMemoryUsedBytes, Max),
+    ("power_w_mean", GpuPowerMw, Mean),
+    ("power_w_max", GpuPowerMw, Max),
+    ("sm_clock_mhz_mean", GpuSmClockMhz, Mean),
+    ("memory_clock_mhz_mean", GpuMemoryClockMhz, Mean),
+    ("temperature_c_max", GpuTemperatureC, Max),
+    ("memory_temperature_c_max", GpuMemoryTemperatureC, Max),
+    ("throttle_power_cap_s", GpuThrottlePowerCapNs, Rise),
+    ("throttle_sync_boost_s", GpuThrottleSyncBoostNs, Rise),
+    ("throttle_sw_thermal_s", GpuThrottleSwThermalNs, Rise),
+    ("throttle_hw_thermal_s", GpuThrottleHwThermalNs, Rise),
+    ("throttle_power_brake_s", GpuThrottlePowerBrakeNs, Rise),
+    ("ecc_corrected", GpuEccCorrected, Rise),
+    ("ecc_uncorrected", GpuEccUncorrected, Rise),
+    ("remapped_rows_correctable", GpuRemappedRowsCorrectable, Last),
+    ("remapped_rows_uncorrectable", GpuRemappedRowsUncorrectable, Last),
+    ("remap_pending", GpuRemapPending, Max),
+    ("remap_failed", GpuRemapFailed, Max),
+    // An idle GPU lowers its link, so the highest is the one that it worked with.
+    ("pcie_generation", GpuPcieGeneration, Max),
+    ("pcie_width", GpuPcieWidth, Max),
+    ("pcie_replays", GpuPcieReplays, Rise),
+    ("pcie_tx_bytes_per_s_mean", GpuPcieTxBytesPerS, Mean),
+    ("pcie_rx_bytes_per_s_mean", GpuPcieRxBytesPerS, Mean),
+    ("nvlink_tx_bytes", GpuNvlinkTxBytes, Rise),
+    ("nvlink_rx_bytes", GpuNvlinkRxBytes, Rise),
+    ("nvlinks_up_min", GpuNvlinksUp, Min),
+];
+
+#[derive(Default)]
+pub struct Gpus {
+    gpus: Vec<Gpu>,
+    indexes: BTreeMap<String, usize>,
+    absence: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Gpu {
+    pub described: trainmeter_proto::Gpu,
+    node: String,
+    tallies: Tallies,
+    watches: Vec<Watch>,
+    reasons: BTreeMap<Metric, String>,
+    /// When, through which attempt, and which.
+    xids: Vec<(f64, usize, Option<u64>)>,
+}
+
+/// A time in which the GPU was the job's, and was watched by one agent after another.
+struct Watch {
+    first_attempt: usize,
+    /// The one whose samples count now.
+    attempt: usize,
+    curve: Curve,
+}
+
+impl Gpus {
+    fn named(&mut self, uuid: &str) -> &mut Gpu {
+        let index = self.indexes.get(uuid).copied().unwrap_or_else(|| {
+            self.indexes.insert(uuid.to_owned(), self.gpus.len());
+            self.gpus.push(Gpu::default());
+            self.gpus.len() - 1
+        });
+        let gpu = &mut self.gpus[index];
+        gpu.described.uuid.replace_range(.., uuid);
+        gpu
+    }
+
+    pub fn all(&self) -> &[Gpu] {
+        &self.gpus
+    }
+
+    pub fn absence(&self) -> &str {
+        self.absence.as_deref().unwrap_or("no agent looked for any")
+    }
+
+    pub fn describe(&mut self, inventory: GpuInventory, attempt: &Attempt) {
+        if !inventory.absence.is_empty() {
+            self.absence.get_or_insert(inventory.absence);
+        }
+        for described in inventory.gpus {
+            let gpu = self.named(&described.uuid);
+            // A probe that starts again may get less out of a failing GPU.
+            if gpu.described.name.is_none() {
+                (gpu.described, gpu.node) = (described, attempt.source.node.clone());
+            }
+        }
+    }
+
+    pub fn explain(&mut self, unavailable: Unavailable) {
+        let gpu = self.named(&unavailable.subject);
+        for metric in unavailable.metrics() {
+            gpu.reasons.insert(metric, unavailable.reason.clone());
+        }
+    }
+
+    pub fn xid(&mut self, xid: Xid, at_s: f64, attempt: usize) {
+        let xids = &mut self.named(&xid.uuid).xids;
+        let is_echo = |&(then_s, other, code): &(f64, usize, _)| {
+            other != attempt && code == xid.code && (at_s - then_s).abs() < PATIENCE_S
+        };
+        if xids.len() < MOST_XIDS && !xids.iter().any(is_echo) {
+            xids.push((at_s, attempt, xid.code));
+        }
+    }
+
+    /// Returns whether the sample counts, which it does not while another agent watches that GPU.
+    pub fn sample(&mut self, sample: &Sample, at_s: f64, index: usize, attempts: &[Attempt]) -> bool {
+        let (gpu, attempt) = (self.named(&sample.subject), &attempts[index]);
+        let concurrent = |watch: &Watch| {
+            let owner = &attempts[watch.attempt];
+            let slack_s = if owner.exit.is_some() { 0.0 } else { 2.0 * owner.interval_s() };
+            let began_s = attempts[watch.first_attempt].started_s;
+            watch.attempt == index || (attempt.started_s < owner.last_s() + slack_s && at_s >= began_s)
+        };
+        let position = gpu.watches.iter().rposition(concurrent).unwrap_or_else(|| {
+            gpu.tallies.unchain();
+            gpu.watches.push(Watch { first_attempt: index, attempt: index, curve: Curve::default() });
+            gpu.watches.len() - 1
+        });
+        let watch = &mut gpu.watches[position];
+        let is_first = watch.curve.to_s() == 0.0;
+        let elapsed_s = if is_first { 0.0 } else { at_s - watch.curve.to_s() };
+        let owner = &attempts[watch.attempt];
+        let owner_is_gone = owner.exit.is_some() || elapsed_s > PATIENCE_S + owner.interval_s();
+        if (!is_first && elapsed_s <= 0.0) || (watch.attempt != index && !owner_is_gone) {
+            return false;
+        }
+        watch.attempt = index;
+        let longest_step_s = 3.0 * attempt.interval_s();
+        watch.curve.add(sample, at_s, longest_step_s);
+        gpu.tallies.add(sample, elapsed_s.min(longest_step_s));
+        true
+    }
+
+    /// By node, and there in the job's order.
+    fn in_order(&self) -> Vec<&Gpu> {
+        let mut gpus: Vec<&Gpu> = self.gpus.iter().collect();
+        gpus.sort_by_key(|gpu| &gpu.node);
+        gpus
+    }
+
+    pub fn inventory(&self) -> Value {
+        let entry = |gpu: &Gpu| {
+            let mut entry =
+                object(json!({"uuid": gpu.described.uuid, "name": gpu.described.name, "node": gpu.node}));
+            entry.extend(gpu.inventory());
+            Value::Object(entry)
+        };
+        self.in_order().into_iter().map(entry).collect()
+    }
+
+    pub fn results(&self, attempts: &[Attempt], run_last_s: f64, missing: &mut Missing) -> Vec<GpuResult> {
+        if self.gpus.is_empty() {
+            missing.insert("gpus".into(), self.absence().into());
+        }
+        let gpus = self.in_order().into_iter();
+        gpus.map(|gpu| gpu.result(attempts, run_last_s, missing)).collect()
+    }
+}
+
+fn object(value: Value) -> Map<String, Value> {
+    match value {
+        Value::Object(object) => object,
+        _ => Map::new(),
+    }
+}
+
+impl Gpu {
+    pub fn is_slice(&self) -> bool {
+        self.described.mig_parent_uuid.is_some()
+    }
+
+    /// Mean power in watts over these windows, if its energy is known for nearly all of them.
+    pub fn power_w_within(&self, windows: &[(f64, f64)]) -> Option<f64> {
+        let known = self.watches.iter().all(|watch| watch.curve.is_known_throughout());
+        self.mean_within(windows, 1).filter(|_| known && !self.is_slice())
+    }
+
+    /// The share of these windows in which a kernel ran.
+    pub fn busy_within(&self, windows: &[(f64, f64)]) -> Option<f64> {
+        self.mean_within(windows, 2).filter(|_| self.tallies.has(GpuUtilizationPct))
+    }
+
+    fn mean_within(&self, windows: &[(f64, f64)], quantity: usize) -> Option<f64> {
+        const LEAST_COVERAGE: f64 = 0.7;
+        let parts =
+            self.watches.iter().flat_map(|watch| windows.iter().map(|&window| watch.curve.within(window)));
+        let (covered_s, sum) =
+            parts.fold((0.0, 0.0), |(seconds, sum), part| (seconds + part[0], sum + part[quantity]));
+        let wanted_s: f64 = windows.iter().map(|(from_s, to_s)| to_s - from_s).sum();
+        (covered_s > 0.0 && covered_s >= LEAST_COVERAGE * wanted_s).then(|| sum / covered_s)
+    }
+
+    fn inventory(&self) -> Map<String, Value> {
+        let gpu = &self.described;
+        let mut inventory = object(json!({
+            "pci_address": gpu.pci_address,
+            "serial": gpu.serial,
+            "driver_version": gpu.driver_version,
+            "cuda_version": gpu.cuda_version,
+            "memory_total_bytes": gpu.memory_total_bytes,
+            "power_limit_w": gpu.power_limit_mw.map(|mw| f64::from(mw) / 1e3),
+            "sm_clock_max_mhz": gpu.sm_clock_max_mhz,
+            "pcie_generation_max": gpu.pcie_generation_max,
+            "pcie_width_max": gpu.pcie_width_max,
+            "nvlinks": gpu.nvlink_count,
+        }));
+        if let Some(parent) = &gpu.mig_parent_uuid {
+            inventory.insert("mig_parent_uuid".into(), parent.clone().into());
+        }
+        inventory
+    }
+
+    fn why_no(&self, metric: Metric) -> &str {
+        match self.reasons.get(&metric) {
+            _ if self.tallies.has(metric) => TOO_SHORT,
+            Some(reason) => reason,
+            None => "the job ended before it was read",
+        }
+    }
+
+    /// The whole run's energy, and where it comes from.
+    fn energy_j(&self, attempts: &[Attempt], run_last_s: f64) -> Result<(f64, &'static str), &str> {
+        if !self.tallies.has(GpuEnergyMj) && !self.tallies.has(GpuPowerMw) {
+            return Err(self.why_no(GpuEnergyMj));
+        }
+        let (mut joules, mut seconds) = (0.0, 0.0);
+        for Watch { first_attempt, attempt, curve } in &self.watches {
+            let (first, last) = (&attempts[*first_attempt], &attempts[*attempt]);
+            let end_s = last.last_s().min(run_last_s);
+            let late_s = curve.from_s() - first.started_s;
+            let short_s = end_s - curve.to_s();
+            let allowed_late_s = LONGEST_START_S.min((end_s - first.started_s) / 4.0).max(1.0);
+            if late_s > allowed_late_s
+                || short_s > 2.0 * last.interval_s() + 0.5
+                || !curve.is_known_throughout()
+            {
+                return Err("it was not measured for part of the run; the gpu table has the rest");
+            }
+            let [covered_s, energy_j, _] = curve.within((f64::MIN, end_s));
+            (seconds, joules) = (seconds + covered_s, joules + energy_j);
+        }
+        let any = |is: fn(&Curve) -> bool| self.watches.iter().any(|watch| is(&watch.curve));
+        let source = match (any(Curve::has_counter), any(Curve::used_power_readings)) {
+            (true, false) => "counter",
+            (true, true) => "counter and power",
+            (false, _) => "power",
+        };
+        // The counter moves about ten times a second.
+        if seconds < 0.2 { Err("the job was too short") } else { Ok((joules, source)) }
+    }
+
+    fn result(&self, attempts: &[Attempt], run_last_s: f64, missing: &mut Missing) -> GpuResult {
+        const SHARED: &str = "a MIG instance shares its board's power with others";
+        let mut figures = Map::new();
+        let mut add = |key: &str, value: Value, reason: &str| {
+            if value.is_null() {
+                missing.entry(format!("gpus.{key}")).or_insert_with(|| reason.into());
+            }
+            figures.insert(key.into(), value);
+        };
+        for (key, value) in self.inventory() {
+            add(&key, value, "the driver does not report it");
+        }
+        for (key, metric, how) in FIGURES {
+            let value = self.tallies.json(metric, how);
+            if self.is_slice() && metric == GpuPowerMw {
+                add(key, Value::Null, SHARED);
+                add(&format!("board_{key}"), value, self.why_no(metric));
+            } else {
+                add(key, value, self.why_no(metric));
+            }
+        }
+        let energy = if self.is_slice() { Err(SHARED) } else { self.energy_j(attempts, run_last_s) };
+        let reason = energy.err().unwrap_or("");
+        add("energy_j", energy.ok().map(|(joules, _)| tidy(joules)).into(), reason);
+        figures.insert("energy_source".into(), energy.ok().map(|(_, source)| source).into());
+        let resets: u32 = self.watches.iter().map(|watch| watch.curve.resets).sum();
+        figures.insert("energy_counter_resets".into(), resets.into());
+        GpuResult {
+            uuid: self.described.uuid.clone(),
+            name: self.described.name.clone(),
+            node: self.node.clone(),
+            xids: self.xids.iter().map(|&(.., code)| code).collect(),
+            figures,
+        }
+    }
+}

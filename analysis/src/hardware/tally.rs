@@ -1,0 +1,112 @@
+//! Running means, extremes and totals of a subject's metrics.
+
+use crate::columns;
+use crate::result::tidy;
+use serde_json::Value;
+use trainmeter_proto::{Metric, Sample};
+
+#[derive(Default)]
+pub struct Tallies(Vec<(Metric, Tally)>);
+
+#[derive(Default)]
+struct Tally {
+    weighted_sum: f64,
+    weight_s: f64,
+    min: i64,
+    max: i64,
+    last: i64,
+    /// Whether the next reading continues `last`.
+    chained: bool,
+    rise: Option<i64>,
+}
+
+/// How a figure of the result is made from a metric's readings.
+#[derive(Clone, Copy)]
+pub enum Digested {
+    Mean,
+    Min,
+    Max,
+    Last,
+    /// How much a counter grew. After a fall, it grew from zero.
+    Rise,
+}
+
+impl Tallies {
+    /// `weight_s` is the time that the readings stand for.
+    pub fn add(&mut self, sample: &Sample, weight_s: f64) {
+        for (position, (metric, value)) in sample.readings().enumerate() {
+            // Samples nearly always list their metrics in the same order.
+            let in_place = self.0.get(position).is_some_and(|(known, _)| *known == metric);
+            let index = in_place
+                .then_some(position)
+                .or_else(|| self.0.iter().position(|(known, _)| *known == metric));
+            let index = index.unwrap_or_else(|| {
+                let (min, max) = (value, value);
+                self.0.push((metric, Tally { min, max, ..Tally::default() }));
+                self.0.len() - 1
+            });
+            let tally = &mut self.0[index].1;
+            if tally.chained {
+                let rise = if value >= tally.last { value.saturating_sub(tally.last) } else { value };
+                tally.rise = Some(tally.rise.unwrap_or(0).saturating_add(rise));
+            }
+            tally.weighted_sum += value as f64 * weight_s;
+            tally.weight_s += weight_s;
+            (tally.min, tally.max) = (tally.min.min(value), tally.max.max(value));
+            (tally.last, tally.chained) = (value, true);
+        }
+    }
+
+    /// What counters gain before the next sample is not this run's.
+    pub fn unchain(&mut self) {
+        self.0.iter_mut().for_each(|(_, tally)| tally.chained = false);
+    }
+
+    pub fn has(&self, metric: Metric) -> bool {
+        self.0.iter().any(|(known, _)| *known == metric)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// In the unit of the metric's column.
+    pub fn get(&self, metric: Metric, how: Digested) -> Option<f64> {
+        let (_, tally) = self.0.iter().find(|(known, _)| *known == metric)?;
+        let raw = match how {
+            Digested::Mean => (tally.weight_s > 0.0).then(|| tally.weighted_sum / tally.weight_s)?,
+            Digested::Min => tally.min as f64,
+            Digested::Max => tally.max as f64,
+            Digested::Last => tally.last as f64,
+            Digested::Rise => tally.rise? as f64,
+        };
+        Some(raw / columns::of(metric).divisor)
+    }
+
+    pub fn json(&self, metric: Metric, how: Digested) -> Value {
+        let is_whole = columns::of(metric).divisor == 1.0 && !matches!(how, Digested::Mean);
+        match self.get(metric, how) {
+            Some(value) if is_whole => (value as i64).into(),
+            value => value.map(tidy).into(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn means_weigh_time_and_a_reset_counter_grows_from_zero() {
+        let mut tallies = Tallies::default();
+        for (weight_s, utilization, errors) in [(0.0, 0, 50), (3.0, 100, 53), (1.0, 20, 2)] {
+            let mut sample = Sample::default();
+            sample.add(Metric::GpuUtilizationPct, utilization);
+            sample.add(Metric::GpuEccCorrected, errors);
+            tallies.add(&sample, weight_s);
+        }
+        assert_eq!(tallies.get(Metric::GpuUtilizationPct, Digested::Mean), Some(80.0));
+        assert_eq!(tallies.get(Metric::GpuEccCorrected, Digested::Rise), Some(5.0));
+        assert_eq!(tallies.get(Metric::GpuPowerMw, Digested::Mean), None);
+    }
+}

@@ -1,0 +1,23 @@
+//! Folds a run's records into its result. No I/O and no clock: the same
+//! records always give the same result.
+//!
+//! Feed stored batches to a [`Fold`]. It passes each table row to a sink as it
+//! goes, keeps a bounded digest, and at the end gives a [`Run`].
+
+mod attempt;
+pub mod columns;
+mod efficiency;
+mod ending;
+mod fold;
+mod hardware;
+mod output;
+mod progress;
+pub mod result;
+mod run;
+mod sequence;
+pub mod summary;
+
+pub use fold::{Fold, Row, RowData};
+pub use progress::StepRow;
+pub use result::RunResult;
+pub use run::{Now, Run};

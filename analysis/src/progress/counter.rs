@@ -1,0 +1,190 @@
+//! Turns one track's lines into a rising count of steps.
+//!
+//! A step that is repeated counts once. A lower step is a rank that lags or a
+//! restart, and only what follows tells which: after a restart the lower steps
+//! go on while the higher ones stop.
+
+use trainmeter_proto::Step;
+
+const LINES_THAT_PROVE_A_RESTART: usize = 4;
+const MOST_LAGGERS: usize = 64;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Begins {
+    Nothing,
+    /// The printed counter starts again, and ours goes on.
+    Epoch,
+    /// The job has started, or started again.
+    Segment,
+}
+
+#[derive(Clone)]
+pub struct Line {
+    pub step: Step,
+    /// Absent in a saved log.
+    pub arrived_s: Option<f64>,
+    /// Counted through the epochs.
+    pub count: i64,
+    pub begins: Begins,
+}
+
+impl Line {
+    fn place(&self) -> (Option<i64>, i64) {
+        (self.step.epoch, self.step.step)
+    }
+
+    fn is_later_than(&self, other: &Self) -> bool {
+        match (self.step.unix_time_s, other.step.unix_time_s) {
+            (Some(own), Some(others)) => own > others,
+            // A line with its own speed needs no time, and may arrive in a burst.
+            _ => {
+                !self.step.figures.is_empty() || self.arrived_s.is_none() || self.arrived_s > other.arrived_s
+            }
+        }
+    }
+
+    /// Adds what another report of the same step says besides.
+    fn absorb(&mut self, other: Step) {
+        let step = &mut self.step;
+        step.samples = step.samples.or(other.samples);
+        step.tokens = step.tokens.or(other.tokens);
+        step.metrics.extend(other.metrics);
+        for figure in other.figures {
+            // A bar that is drawn again shows the same step later, perhaps in another unit.
+            let is_known =
+                step.figures.iter().any(|known| (known.unit, known.scope) == (figure.unit, figure.scope));
+            if !is_known && step.elapsed_s.is_none() {
+                step.figures.push(figure);
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Counter {
+    /// The highest step so far, held back for what its repeats may add.
+    newest: Option<Line>,
+    /// Steps in earlier epochs.
+    offset: i64,
+    /// The last distance between two lines.
+    stride: i64,
+    /// Rising steps below `newest` that have come since it did.
+    rewound: Vec<Line>,
+    /// Where ranks that are known to lag have got to.
+    laggers: Vec<i64>,
+}
+
+impl Counter {
+    pub fn push(&mut self, step: Step, arrived_s: Option<f64>, emit: &mut impl FnMut(Line)) {
+        let mut line = Line { count: step.step, step, arrived_s, begins: Begins::Segment };
+        let Some(newest) = &mut self.newest else {
+            self.newest = Some(line);
+            return;
+        };
+        let (now, before) = (&line.step, &newest.step);
+        let new_epoch = now.epoch > before.epoch && now.epoch.is_some();
+        let counts_per_epoch = now.total.is_some() || !now.figures.is_empty();
+        let starts_over =
+            new_epoch && (now.step < before.step || (now.step == before.step && counts_per_epoch));
+        let old_epoch = now.epoch.is_some() && now.epoch < before.epoch;
+        if !starts_over && !old_epoch && now.step == before.step {
+            return newest.absorb(line.step);
+        }
+        if !starts_over && (old_epoch || now.step < before.step) {
+            return self.fall_behind(line, emit);
+        }
+
+        if starts_over {
+            // An epoch's last few steps often have no line.
+            let nearly_reached =
+                |total: &i64| (0..=2 * self.stride).contains(&total.saturating_sub(before.step));
+            let counts_from_zero = now.step == 0 && now.elapsed_s.is_none();
+            let length = before
+                .total
+                .filter(nearly_reached)
+                .unwrap_or(before.step.saturating_add(counts_from_zero.into()));
+            self.offset = self.offset.saturating_add(length);
+        } else {
+            self.stride = now.step.saturating_sub(before.step).min(1 << 40);
+        }
+        line.count = self.offset.saturating_add(now.step);
+        line.begins = if starts_over { Begins::Epoch } else { Begins::Nothing };
+        if let Some(lagger) = self.rewound.pop() {
+            self.laggers.truncate(MOST_LAGGERS);
+            self.laggers.insert(0, lagger.step.step);
+            self.rewound.clear();
+        }
+        emit(std::mem::replace(newest, line));
+    }
+
+    fn fall_behind(&mut self, line: Line, emit: &mut impl FnMut(Line)) {
+        let follows =
+            |lagger: &&mut i64| (0..=3 * self.stride).contains(&line.step.step.saturating_sub(**lagger));
+        if let Some(lagger) = self.laggers.iter_mut().filter(follows).max() {
+            *lagger = line.step.step;
+            return;
+        }
+        let previous = self.rewound.last().or(self.newest.as_ref());
+        if !previous.is_some_and(|previous| line.is_later_than(previous)) {
+            return;
+        }
+        match self.rewound.last().map(Line::place) {
+            Some(place) if place == line.place() => return,
+            Some(place) if place > line.place() => self.rewound.clear(),
+            _ => {}
+        }
+        self.rewound.push(line);
+        if self.rewound.len() >= LINES_THAT_PROVE_A_RESTART {
+            let restarted = std::mem::take(&mut self.rewound);
+            self.flush(emit);
+            for line in restarted {
+                self.push(line.step, line.arrived_s, emit);
+            }
+        }
+    }
+
+    pub fn flush(&mut self, emit: &mut impl FnMut(Line)) {
+        std::mem::take(self).newest.into_iter().for_each(emit);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each line's count, negated where it begins a segment.
+    fn counts(lines: &[(Option<i64>, i64)]) -> Vec<i64> {
+        let (mut counter, mut counts) = (Counter::default(), Vec::new());
+        let mut emit =
+            |line: Line| counts.push(if line.begins == Begins::Segment { -line.count } else { line.count });
+        for (second, &(epoch, step)) in lines.iter().enumerate() {
+            counter.push(Step { epoch, step, ..Step::default() }, Some(second as f64), &mut emit);
+        }
+        counter.flush(&mut emit);
+        counts
+    }
+
+    fn plain(steps: &[i64]) -> Vec<i64> {
+        counts(&Vec::from_iter(steps.iter().map(|&step| (None, step))))
+    }
+
+    #[test]
+    fn ranks_that_repeat_or_lag_count_once() {
+        assert_eq!(plain(&[1, 1, 2, 1, 3, 2, 2, 3]), [-1, 2, 3]);
+        assert_eq!(plain(&[1, 2, 3, 4, 5, 6, 7, 1, 8, 2, 3, 4, 5, 6, 7, 8]), [-1, 2, 3, 4, 5, 6, 7, 8]);
+    }
+
+    #[test]
+    fn steps_that_go_back_and_go_on_are_a_restart() {
+        assert_eq!(plain(&[7, 8, 9, 3, 3, 4, 5, 6, 7]), [-7, 8, 9, -3, 4, 5, 6, 7]);
+    }
+
+    #[test]
+    fn epochs_add_up() {
+        let epoch = |epoch, step| (Some(epoch), step);
+        assert_eq!(
+            counts(&[epoch(0, 1), epoch(0, 2), epoch(1, 1), epoch(1, 2), epoch(2, 3)]),
+            [-1, 2, 3, 4, 5]
+        );
+    }
+}

@@ -1,0 +1,108 @@
+//! Where a run's time went, and how many of its steps were kept.
+
+use super::interval::{Interval, STEPS};
+use super::voice::Voice;
+use crate::result::{Goodput, tidy};
+
+pub struct Account {
+    pub goodput: Option<Goodput>,
+    pub observed: u64,
+    pub warmup_steps: i64,
+    /// The work that was kept, in steps of the steady window's size.
+    pub kept_steps: f64,
+}
+
+/// `span` is the run's, where that is known.
+pub fn account(voice: &Voice<'_>, span: Option<(f64, f64)>) -> Account {
+    let mut goodput = Goodput::default();
+    let (mut observed, mut warmup_steps, mut kept_steps) = (0, 0, 0.0);
+    // A count that adds up epochs starts anew in each attempt, wherever that resumes.
+    let counts_compare = voice.tracks.iter().all(|track| !track.seen.has_epochs);
+    let steady_steps = work_in_steady_steps(voice);
+    let mut reached = i64::MIN;
+    for segment in &voice.segments {
+        let start = segment.start_count();
+        kept_steps += (segment.intervals[0].from_count
+            - start.max(reached).min(segment.intervals[0].from_count)) as f64;
+        if let Some(last) = segment.intervals[..segment.warmup].last() {
+            warmup_steps = last.to_count.saturating_sub(start).saturating_add(warmup_steps);
+        }
+        for (index, interval) in segment.intervals.iter().enumerate() {
+            if interval.to_count <= reached {
+                goodput.redone_s += interval.spent_s();
+                continue;
+            }
+            observed += u64::from(interval.lines);
+            kept_steps += steady_steps(interval);
+            goodput.evaluation_s += interval.pause_s;
+            let rest_s = interval.spent_s() - interval.pause_s;
+            if index < segment.warmup {
+                goodput.warmup_s += rest_s;
+            } else {
+                goodput.stalls_s += interval.stall_s;
+                goodput.training_s += rest_s - interval.stall_s;
+            }
+        }
+        if counts_compare {
+            reached = reached.max(segment.last().to_count);
+        }
+    }
+    if let Some(span) = span {
+        place_in_run(&mut goodput, voice, span);
+    }
+    for seconds in [
+        &mut goodput.warmup_s,
+        &mut goodput.training_s,
+        &mut goodput.evaluation_s,
+        &mut goodput.stalls_s,
+        &mut goodput.redone_s,
+    ] {
+        *seconds = milliseconds(*seconds);
+    }
+    Account {
+        goodput: Some(goodput).filter(|goodput| goodput.training_s > 0.0 && !voice.steady.is_empty()),
+        observed,
+        warmup_steps,
+        kept_steps,
+    }
+}
+
+fn milliseconds(seconds: f64) -> f64 {
+    (seconds.max(0.0) * 1e3).round().abs() / 1e3
+}
+
+/// While a batch is ramped up, a step is less than a step of the steady window.
+fn work_in_steady_steps(voice: &Voice<'_>) -> impl Fn(&Interval) -> f64 + use<> {
+    let slot = voice.lead_slot().unwrap_or(STEPS);
+    let size = move |interval: &Interval| {
+        Some((interval.amounts.get(slot)?.work, interval.amounts.get(STEPS)?.work))
+    };
+    let (work, steps) = voice
+        .steady
+        .iter()
+        .filter_map(|interval| size(interval))
+        .fold((0.0, 0.0), |sum, size| (sum.0 + size.0, sum.1 + size.1));
+    move |interval| {
+        let share = size(interval).map(|(own_work, own_steps)| own_work / own_steps / (work / steps));
+        interval.steps() * share.filter(|share| share.is_finite()).unwrap_or(1.0)
+    }
+}
+
+/// Adds the time before, between and after the segments, if they can be placed on the run's clock.
+fn place_in_run(goodput: &mut Goodput, voice: &Voice<'_>, (started_s, ended_s): (f64, f64)) -> Option<()> {
+    let (mut idle_s, mut cursor_s) = (Vec::new(), started_s);
+    for segment in &voice.segments {
+        let first = &segment.intervals[0];
+        let before_s = first.at_s? - first.wall_s? - cursor_s;
+        // A first step's own time may reach back past the start; it cannot have.
+        let first_part = if segment.warmup > 0 { &mut goodput.warmup_s } else { &mut goodput.training_s };
+        *first_part += before_s.min(0.0);
+        idle_s.push(before_s.max(0.0));
+        cursor_s = segment.last().at_s?;
+    }
+    goodput.startup_s = Some(milliseconds(*idle_s.first()?));
+    goodput.restarts_s = Some(milliseconds(idle_s[1..].iter().sum()));
+    goodput.shutdown_s = Some(milliseconds(ended_s - cursor_s));
+    goodput.fraction = Some(tidy((goodput.training_s / (ended_s - started_s)).clamp(0.0, 1.0)));
+    Some(())
+}

@@ -1,0 +1,170 @@
+//! From the steps that a job reports to its throughput.
+//!
+//! Each rank's lines of one format are a [`track`]: its [`counter`] puts them in
+//! order, its [`timer`] makes them [`interval`]s of work and time, and its
+//! [`timeline`] keeps those few. At the end one [`voice`] is chosen for each
+//! source and measured with the [`statistics`], and the best source leads the
+//! [`report`].
+
+mod collectives;
+mod counter;
+mod goodput;
+mod interval;
+mod rates;
+mod report;
+mod statistics;
+mod timeline;
+mod timer;
+mod track;
+mod voice;
+
+pub use report::Report;
+
+use crate::attempt::Attempt;
+use crate::fold::{Row, RowData, Sink};
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use track::Track;
+use trainmeter_proto::fact::Value;
+use trainmeter_proto::{Collective, Declared, Fact, FactKind, Reported, Scope, Step, Unit};
+
+/// Ranks repeat each other, so only the first few tracks of a source need detail.
+const DETAILED_TRACKS: usize = 8;
+const DETAILED_INTERVALS: usize = 8192;
+const COARSE_INTERVALS: usize = 256;
+const MOST_FACTS: usize = 4096;
+const MOST_COLLECTIVES: usize = 4096;
+
+/// A row of the steps table.
+pub struct StepRow {
+    pub step: Step,
+    /// Counted through the epochs.
+    pub number: i64,
+    /// The mean since the previous row, where that can be told.
+    pub step_time_s: Option<f64>,
+}
+
+/// What the users of all agents have said, the latest winning.
+pub struct Declarations {
+    declared: Declared,
+    /// From the environment of a rank that an agent wraps.
+    world_size: Option<f64>,
+}
+
+impl Deref for Declarations {
+    type Target = Declared;
+
+    fn deref(&self) -> &Declared {
+        &self.declared
+    }
+}
+
+impl Declarations {
+    pub fn of(attempts: &[&Attempt]) -> Self {
+        use prost::Message;
+        // Decoding several messages as one merges them.
+        let messages = attempts.iter().filter_map(|attempt| attempt.start.declared.as_ref());
+        let merged: Vec<u8> = messages.flat_map(Message::encode_to_vec).collect();
+        let of_rank = |attempt: &&Attempt| {
+            let environment = &attempt.start.environment;
+            environment.get("LOCAL_RANK").and(environment.get("WORLD_SIZE"))?.parse().ok()
+        };
+        Self {
+            declared: Declared::decode(&merged[..]).unwrap_or_default(),
+            world_size: attempts.iter().rev().find_map(of_rank),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Progress {
+    tracks: Vec<Track>,
+    /// By attempt, source, origin and series.
+    indexes: BTreeMap<(usize, String, String, String), usize>,
+    facts: BTreeMap<(String, FactKind, String), Value>,
+    reported: BTreeMap<(String, Unit, Scope), f64>,
+    collectives: Vec<Collective>,
+    /// By attempt: a crash, and how many steps have come after it.
+    crashes: BTreeMap<usize, (String, u32)>,
+}
+
+fn emit(row: &StepRow, at_s: Option<f64>, attempt: &Attempt, sink: &mut Sink<'_>) {
+    sink(Row { member: &attempt.member, node: &attempt.source.node, unix_s: at_s, data: RowData::Step(row) });
+}
+
+impl Progress {
+    pub fn step(&mut self, step: Step, arrived_s: f64, index: usize, attempt: &Attempt, sink: &mut Sink<'_>) {
+        let key = (index, step.source.clone(), step.origin.clone(), step.series.clone());
+        let position = *self.indexes.entry(key).or_insert_with(|| {
+            let mut rivals =
+                self.tracks.iter().filter(|track| track.source == step.source && track.series == step.series);
+            let capacity =
+                if rivals.nth(DETAILED_TRACKS).is_none() { DETAILED_INTERVALS } else { COARSE_INTERVALS };
+            self.tracks.push(Track::new(&step, index, attempt, capacity));
+            self.tracks.len() - 1
+        });
+        self.tracks[position].push(step, arrived_s, &mut |row, at_s| {
+            self.crashes
+                .entry(index)
+                .and_modify(|(_, steps_since)| *steps_since = steps_since.saturating_add(1));
+            emit(row, at_s, attempt, sink);
+        });
+    }
+
+    pub fn fact(&mut self, fact: Fact, attempt: usize) {
+        match (fact.kind(), fact.value) {
+            (FactKind::Crash, Some(Value::Text(text))) => {
+                // The first of a cascade is the cause; the launcher's own traceback follows it.
+                let known = self.crashes.entry(attempt).or_insert((text.clone(), 0));
+                if known.1 > report::STEPS_THAT_OUTLIVE_A_CRASH {
+                    *known = (text, 0);
+                }
+            }
+            (kind, Some(value)) if self.facts.len() < MOST_FACTS => {
+                self.facts.insert((fact.source, kind, fact.name), value);
+            }
+            _ => {}
+        }
+    }
+
+    pub fn reported(&mut self, reported: Reported) {
+        if let Some(figure) = reported.figure.filter(|figure| figure.value.is_finite()) {
+            self.reported.insert((reported.source, figure.unit(), figure.scope()), figure.value);
+        }
+    }
+
+    pub fn collective(&mut self, collective: Collective) {
+        if self.collectives.len() < MOST_COLLECTIVES {
+            self.collectives.push(collective);
+        }
+    }
+
+    /// No more steps will come.
+    pub fn flush(&mut self, attempts: &[Attempt], sink: &mut Sink<'_>) {
+        for track in &mut self.tracks {
+            let attempt = &attempts[track.attempt];
+            track.flush(&mut |row, at_s| emit(row, at_s, attempt, sink));
+            // A framework can name a plain bar as its own only after the bar has begun.
+            let is_claim = |((_, kind, _), value): &(&(String, FactKind, String), &Value)| {
+                *kind == FactKind::TrainingBar
+                    && matches!(value, Value::Text(series) if *series == track.series)
+            };
+            if let Some(((source, ..), _)) =
+                self.facts.iter().find(is_claim).filter(|_| track.source == "tqdm")
+            {
+                track.source.clone_from(source);
+            }
+        }
+    }
+
+    fn fact_of(&self, source: &str, kind: FactKind) -> Option<&Value> {
+        self.facts.get(&(source.to_owned(), kind, String::new()))
+    }
+
+    fn number_of(&self, source: &str, kind: FactKind) -> Option<f64> {
+        match self.fact_of(source, kind)? {
+            Value::Number(number) => Some(*number).filter(|number| number.is_finite() && *number > 0.0),
+            Value::Text(_) => None,
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! A track's intervals: pauses, stalls and jumps marked, and never more than a few thousand.
+
+use super::interval::{Amounts, Interval, STEPS};
+use super::statistics::median;
+
+/// A counter that moves this many times its usual distance may have been resumed.
+const JUMP_STRIDES: f64 = 10.0;
+/// Past this share, the pauses cannot be told from the training around them.
+const MOST_PAUSED: f64 = 0.75;
+
+pub struct Timeline {
+    pub intervals: Vec<Interval>,
+    /// How many of them have been marked.
+    marked: usize,
+    capacity: usize,
+    /// The ends of the user's window, across which nothing is joined.
+    boundaries: [Option<i64>; 2],
+    /// The rates include evaluation, since nearly every interval had some.
+    pub includes_pauses: bool,
+}
+
+impl Timeline {
+    pub fn new(capacity: usize, boundaries: [Option<i64>; 2]) -> Self {
+        Self { intervals: Vec::new(), marked: 0, capacity, boundaries, includes_pauses: false }
+    }
+
+    pub fn push(&mut self, interval: Interval) {
+        if self.intervals.len() >= self.capacity {
+            self.mark();
+            self.thin();
+        }
+        self.intervals.push(interval);
+    }
+
+    /// Adds steps whose time cannot be told from that of the steps before them.
+    pub fn extend_last(&mut self, mut interval: Interval) {
+        let Some(last) = self.intervals.last_mut().filter(|_| !interval.begins_segment) else {
+            return self.push(interval);
+        };
+        if !last.is_measured() {
+            interval.amounts = Amounts::default();
+        }
+        last.join(&interval);
+        last.step_s = last.amounts.get(STEPS).map(|steps| steps.seconds / steps.work);
+    }
+
+    /// Judges the new intervals against each other, while they are still single.
+    pub fn mark(&mut self) {
+        let new = &mut self.intervals[self.marked..];
+        forget_wall_if_it_disagrees(new);
+        let measured = new.iter().filter(|interval| interval.is_measured());
+        let paused = measured.clone().filter(|interval| interval.after_pause).count();
+        let pauses_count = paused as f64 <= MOST_PAUSED * measured.clone().count() as f64;
+        self.includes_pauses |= !pauses_count;
+
+        let ordinary =
+            measured.filter(|interval| interval.steps() > 0.0 && !(pauses_count && interval.after_pause));
+        let usual = |of: fn(&Interval) -> f64| {
+            median(ordinary.clone().map(of).filter(|value| *value > 0.0).collect())
+        };
+        let stride = usual(Interval::steps).unwrap_or(f64::MAX);
+        let step_s = usual(|interval| interval.own_s / interval.steps())
+            .or(usual(|interval| interval.spent_s() / interval.steps()));
+        // Time that lines which arrive in a burst have not yet been charged.
+        let mut credit_s = 0.0;
+        for interval in new {
+            let expected_s = interval.steps() * step_s.unwrap_or(0.0);
+            let evidence_s = if interval.is_quoted {
+                interval.wall_s.unwrap_or(0.0)
+            } else {
+                interval.own_s.max(interval.spent_s())
+            };
+            let time_confirms = evidence_s >= expected_s / 1.5 && (evidence_s > 0.0 || !interval.is_quoted);
+            if interval.steps() > JUMP_STRIDES * stride && !time_confirms {
+                *interval = Interval {
+                    from_count: interval.to_count - 1,
+                    begins_segment: true,
+                    wall_s: interval.wall_s.map(|_| 0.0),
+                    own_s: 0.0,
+                    amounts: Amounts::default(),
+                    step_s: None,
+                    ..*interval
+                };
+                continue;
+            }
+            let excess_s = (interval.spent_s() - expected_s - credit_s).max(0.0);
+            credit_s = if interval.spent_s() < expected_s / 4.0 {
+                credit_s + expected_s - interval.spent_s()
+            } else {
+                0.0
+            };
+            let is_between_epochs = !interval.is_measured() && !interval.begins_segment;
+            if (interval.after_pause && pauses_count) || is_between_epochs {
+                (interval.amounts, interval.step_s) = (Amounts::default(), None);
+                interval.pause_s = excess_s;
+            } else if step_s.is_some_and(|step_s| {
+                excess_s > (2.0 * step_s).max(expected_s / 2.0).max(least_stall_s(interval))
+            }) {
+                interval.stall_s = excess_s;
+            }
+        }
+        self.marked = self.intervals.len();
+    }
+
+    /// Joins neighbours until all are about equally long and half as many.
+    fn thin(&mut self) {
+        let steps: f64 = self.intervals.iter().map(Interval::steps).sum();
+        let wanted_steps = 2.0 * steps / self.capacity as f64;
+        let boundaries = self.boundaries;
+        self.intervals.dedup_by(|next, kept| {
+            let is_edge = |edge: &i64| (kept.from_count..=next.to_count).contains(edge);
+            let joins = kept.steps() < wanted_steps
+                && !next.begins_segment
+                && !boundaries.iter().flatten().any(is_edge);
+            if joins {
+                kept.join(next);
+            }
+            joins
+        });
+        self.marked = self.intervals.len();
+        self.capacity = self.capacity.max(self.marked + self.marked / 2);
+    }
+}
+
+/// Timestamps in whole seconds make a second's delay out of nothing.
+fn least_stall_s(interval: &Interval) -> f64 {
+    if interval.at_s.is_some_and(|at_s| at_s.fract() == 0.0) { 1.0 } else { 0.05 }
+}
+
+/// Lines that claim more time than passed were replayed or held back, so their arrival says nothing.
+fn forget_wall_if_it_disagrees(intervals: &mut [Interval]) {
+    let later = || intervals.iter().filter(|interval| !interval.begins_segment);
+    let own_s: f64 = later().filter(|interval| !interval.after_pause).map(|interval| interval.own_s).sum();
+    let wall_s: Option<f64> = later().map(|interval| interval.wall_s).sum();
+    if wall_s.is_none_or(|wall_s| own_s > 1.5 * wall_s) {
+        for interval in intervals {
+            (interval.at_s, interval.wall_s) = (None, None);
+        }
+    }
+}

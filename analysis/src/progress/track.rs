@@ -1,0 +1,230 @@
+//! One counter of one rank in one attempt.
+
+use super::StepRow;
+use super::counter::{Begins, Counter, Line};
+use super::interval::{Interval, STEPS, Slot};
+use super::timeline::Timeline;
+use super::timer::{ClockTimer, PrintedTimer, Timed};
+use crate::attempt::Attempt;
+use std::collections::BTreeMap;
+use trainmeter_proto::{Averaging, Step, Unit};
+
+/// How far arrival times may differ from a bar's own figures and still refine them.
+const AGREEMENT: f64 = 0.15;
+/// Below this, the delays of the agent itself would show in a rate timed by arrival.
+const SHORTEST_ARRIVAL_SPAN_S: f64 = 0.1;
+const MOST_METRICS: usize = 256;
+
+type EmitRow<'e> = dyn FnMut(&StepRow, Option<f64>) + 'e;
+
+pub struct Track {
+    pub source: String,
+    pub series: String,
+    pub attempt: usize,
+    counter: Counter,
+    pub seen: Seen,
+}
+
+/// What the counter has passed on.
+pub struct Seen {
+    /// When the attempt began; `None` for a saved log.
+    started_s: Option<f64>,
+    /// What a step of the counter is a unit of.
+    pub slot: Slot,
+    pub first_step: Option<(i64, Option<f64>)>,
+    pub last: Option<Step>,
+    last_count: i64,
+    last_at_s: Option<f64>,
+    pub stride: i64,
+    pub lines: u64,
+    pub interrupted_lines: u64,
+    pub has_epochs: bool,
+    pub metrics: BTreeMap<String, f64>,
+    /// The last digit of the printed speed, as a share of it.
+    rounding: f64,
+    is_timed_by_arrival: bool,
+    printed: (PrintedTimer, Timeline),
+    /// Timestamps count as printed.
+    stamps: ClockTimer,
+    /// For lines whose own timing is too coarse to be the best there is.
+    arrival: (ClockTimer, Timeline),
+}
+
+impl Track {
+    pub fn new(step: &Step, index: usize, attempt: &Attempt, capacity: usize) -> Self {
+        let declared = attempt.start.declared.clone().unwrap_or_default();
+        let timeline = || Timeline::new(capacity, [declared.first_step, declared.last_step]);
+        Self {
+            source: step.source.clone(),
+            series: step.series.clone(),
+            attempt: index,
+            counter: Counter::default(),
+            seen: Seen {
+                started_s: (!attempt.start.saved_log).then_some(attempt.started_s),
+                slot: STEPS,
+                first_step: None,
+                last: None,
+                last_count: 0,
+                last_at_s: None,
+                stride: 1,
+                lines: 0,
+                interrupted_lines: 0,
+                has_epochs: false,
+                metrics: BTreeMap::new(),
+                rounding: 0.0,
+                is_timed_by_arrival: false,
+                printed: (PrintedTimer::default(), timeline()),
+                stamps: ClockTimer::default(),
+                arrival: (ClockTimer::default(), timeline()),
+            },
+        }
+    }
+
+    pub fn push(&mut self, mut step: Step, arrived_s: f64, emit: &mut EmitRow<'_>) {
+        step.figures.retain(|figure| figure.value.is_finite() && figure.value > 0.0);
+        let arrived_s = self.seen.started_s.map(|_| arrived_s);
+        self.counter.push(step, arrived_s, &mut |line| self.seen.take(line, emit));
+    }
+
+    pub fn flush(&mut self, emit: &mut EmitRow<'_>) {
+        self.counter.flush(&mut |line| self.seen.take(line, emit));
+        let (timer, timeline) = &mut self.seen.printed;
+        timer.flush(&mut |timed| keep(timeline, timed));
+        timeline.mark();
+        self.seen.arrival.1.mark();
+    }
+}
+
+fn keep(timeline: &mut Timeline, timed: Timed) {
+    match timed {
+        Timed::New(mut interval) => {
+            if interval.begins_segment {
+                interval.wall_s = interval.at_s.map(|_| interval.own_s);
+            }
+            timeline.push(interval);
+        }
+        Timed::Remainder(interval) => timeline.extend_last(interval),
+    }
+}
+
+/// Steps with no time between them belong to one burst.
+fn clocked(interval: Interval, line: &Line, has_clock: bool) -> Timed {
+    match has_clock && line.begins == Begins::Nothing && !interval.is_measured() {
+        true => Timed::Remainder(interval),
+        false => Timed::New(interval),
+    }
+}
+
+impl Seen {
+    /// When the line was written, on the run's clock.
+    fn place_in_time(&self, line: &Line) -> Option<f64> {
+        let (Some(started_s), Some(arrived_s)) = (self.started_s, line.arrived_s) else {
+            return line.step.unix_time_s;
+        };
+        // A timestamp in another zone, or from a clock that is off, falls outside.
+        let is_plausible = |own_s: &f64| own_s.fract() != 0.0 && (started_s..=arrived_s).contains(own_s);
+        line.step.unix_time_s.filter(is_plausible).or(Some(arrived_s))
+    }
+
+    fn take(&mut self, mut line: Line, emit: &mut EmitRow<'_>) {
+        let at_s = self.place_in_time(&line);
+        let begins_segment = line.begins == Begins::Segment;
+        let step = &line.step;
+        let is_empty_bar = step.elapsed_s.is_some() && step.step == 0;
+        if let Some(figure) = step.figures.first() {
+            self.rounding = figure.resolution / figure.value;
+            if step.counts_work {
+                self.slot = (figure.unit(), figure.scope());
+            }
+        }
+        self.interrupted_lines += u64::from(step.after_pause);
+        // A bar's closing draw shows another mean, and may come long after the last step.
+        let is_closing =
+            step.averaging() == Averaging::Smoothed && Some(step.step) == step.total && self.lines >= 3;
+        line.step.after_pause |= is_closing;
+        let step = &line.step;
+
+        let covered = step.mean_steps.filter(|_| step.averaging() == Averaging::Running);
+        let first_steps = if is_empty_bar { 0 } else { covered.unwrap_or(1).max(1) };
+        let interval = Interval {
+            from_count: if begins_segment { line.count.saturating_sub(first_steps) } else { self.last_count },
+            to_count: line.count,
+            lines: u32::from(!is_empty_bar),
+            begins_segment,
+            at_s,
+            wall_s: at_s
+                .zip(if begins_segment { at_s } else { self.last_at_s })
+                .map(|(now, then)| (now - then).max(0.0)),
+            after_pause: step.after_pause,
+            ..Interval::default()
+        };
+
+        let has_own_speed =
+            !step.figures.is_empty() || step.elapsed_s.is_some() || step.averaging() == Averaging::Running;
+        let mut step_time_s = None;
+        let mut note_and_keep = |timeline: &mut Timeline, timed: Timed| {
+            if let Timed::New(interval) = &timed {
+                step_time_s = interval.step_s.or(step_time_s);
+            }
+            keep(timeline, timed);
+        };
+        let (timer, timeline) = &mut self.printed;
+        if has_own_speed {
+            timer.time(interval, &line, self.slot, &mut |timed| note_and_keep(timeline, timed));
+        } else {
+            let clock_s = step.unix_time_s.or(line.arrived_s);
+            self.is_timed_by_arrival = step.unix_time_s.is_none();
+            let timed = self.stamps.time(interval, &line, clock_s, self.slot);
+            note_and_keep(timeline, clocked(timed, &line, clock_s.is_some()));
+        }
+        let is_running_step_time = step.averaging() == Averaging::Running
+            && step.figures.first().is_none_or(|figure| figure.unit() == Unit::SecondsPerStep);
+        let has_coarse_stamp = !has_own_speed
+            && step.unix_time_s.is_some_and(|time| time.fract() == 0.0)
+            && step.source != "events";
+        if line.arrived_s.is_some() && (step.elapsed_s.is_some() || is_running_step_time || has_coarse_stamp)
+        {
+            let (timer, timeline) = &mut self.arrival;
+            let timed = timer.time(interval, &line, line.arrived_s, self.slot);
+            note_and_keep(timeline, clocked(timed, &line, true));
+        }
+
+        if !begins_segment {
+            self.stride = line.count.saturating_sub(self.last_count).max(1);
+        }
+        (self.last_count, self.last_at_s) = (line.count, at_s);
+        self.has_epochs |= step.epoch.is_some() && step.source != "events" || line.begins == Begins::Epoch;
+        if self.metrics.len() < MOST_METRICS {
+            self.metrics.extend(step.metrics.iter().map(|(name, value)| (name.clone(), *value)));
+        }
+        let row = StepRow { step: line.step, number: line.count, step_time_s };
+        if !is_empty_bar {
+            self.lines += 1;
+            self.first_step.get_or_insert((line.count, at_s));
+            emit(&row, at_s);
+        }
+        self.last = Some(row.step);
+    }
+
+    /// The best timing there is, and how far rounding alone may put its rate out.
+    pub fn timeline(&self) -> (&Timeline, f64) {
+        let pace = |timeline: &Timeline| {
+            let amounts = timeline.intervals.iter().filter_map(|interval| interval.amounts.lead());
+            let (work, seconds) =
+                amounts.fold((0.0, 0.0), |sum, amount| (sum.0 + amount.work, sum.1 + amount.seconds));
+            (seconds / work, seconds)
+        };
+        let ((printed, _), (arrived, span_s)) = (pace(&self.printed.1), pace(&self.arrival.1));
+        let agrees = printed.is_nan() || (arrived / printed - 1.0).abs() <= AGREEMENT + self.rounding;
+        match agrees && span_s >= SHORTEST_ARRIVAL_SPAN_S {
+            true => (&self.arrival.1, 0.0),
+            false => (&self.printed.1, self.rounding / 2.0),
+        }
+    }
+
+    /// Whether its steps came too close together for their arrival to time them.
+    pub fn is_one_burst(&self) -> bool {
+        let span_s: f64 = self.printed.1.intervals.iter().map(|interval| interval.own_s).sum();
+        self.is_timed_by_arrival && span_s < SHORTEST_ARRIVAL_SPAN_S
+    }
+}

@@ -1,0 +1,181 @@
+//! Of all the ranks and bars of one source, the one that speaks for the job, and its steady window.
+
+use super::interval::{Interval, SLOTS, Slot};
+use super::statistics::{self, Estimate};
+use super::track::Track;
+use crate::attempt::Attempt;
+use trainmeter_proto::Declared;
+
+/// From a start of the job to its next.
+pub struct Segment<'a> {
+    pub attempt: usize,
+    pub intervals: &'a [Interval],
+    /// How many of the intervals come before the steady window.
+    pub warmup: usize,
+}
+
+pub struct Voice<'a> {
+    /// One for each attempt, oldest first.
+    pub tracks: Vec<&'a Track>,
+    pub segments: Vec<Segment<'a>>,
+    pub steady: Vec<&'a Interval>,
+    /// The change in speed over the steady window, if it is not steady.
+    pub drift: Option<f64>,
+    pub includes_pauses: bool,
+    rounding: f64,
+}
+
+/// The higher, the likelier a track is the training loop, and the more it has seen of it.
+fn merit(track: &Track) -> (bool, bool, f64) {
+    let seen = &track.seen;
+    let intervals = &seen.timeline().0.intervals;
+    if seen.last.as_ref().is_none_or(|step| step.elapsed_s.is_none()) {
+        return (true, true, intervals.iter().map(Interval::steps).sum());
+    }
+    // A bar that another interrupts at every step is the loop over epochs.
+    let is_inner = seen.interrupted_lines * 2 < seen.lines;
+    let label = track.series.to_lowercase();
+    let says_so = label.contains("train") || label.contains("epoch") || !seen.metrics.is_empty();
+    (is_inner, says_so, intervals.iter().map(|interval| interval.own_s).sum())
+}
+
+fn pace(interval: &Interval, slot: Slot) -> Option<f64> {
+    let amount = interval.amounts.get(slot).filter(|amount| amount.work > 0.0)?;
+    Some(amount.seconds / amount.work)
+}
+
+impl Segment<'_> {
+    /// The count before its first step. The first line may stand for as many steps as the second.
+    pub fn start_count(&self) -> i64 {
+        let first = &self.intervals[0];
+        let stride = self.intervals.get(1).map_or(1, |second| second.steps() as i64);
+        first.from_count.min(first.to_count.saturating_sub(stride).max(0))
+    }
+
+    pub fn last(&self) -> &Interval {
+        &self.intervals[self.intervals.len() - 1]
+    }
+}
+
+impl<'a> Voice<'a> {
+    pub fn choose(tracks: Vec<&'a Track>, attempts: &[Attempt], declared: &Declared) -> Option<Self> {
+        let mut ranked: Vec<_> = tracks
+            .into_iter()
+            .filter(|track| track.seen.lines > 0)
+            .map(|track| (merit(track), track))
+            .collect();
+        ranked.sort_by(|a, b| b.0.partial_cmp(&a.0).unwrap_or(std::cmp::Ordering::Equal));
+        let best = ranked.first()?.1;
+        let mut tracks: Vec<&Track> = Vec::new();
+        for (_, track) in ranked {
+            let is_alike = attempts[track.attempt].member == attempts[best.attempt].member
+                && track.series == best.series;
+            if is_alike && tracks.iter().all(|chosen| chosen.attempt != track.attempt) {
+                tracks.push(track);
+            }
+        }
+        tracks.sort_by(|a, b| attempts[a.attempt].started_s.total_cmp(&attempts[b.attempt].started_s));
+
+        let mut voice = Self {
+            tracks: tracks.clone(),
+            segments: Vec::new(),
+            steady: Vec::new(),
+            drift: None,
+            includes_pauses: false,
+            rounding: 0.0,
+        };
+        for track in tracks {
+            let (timeline, rounding) = track.seen.timeline();
+            voice.includes_pauses |= timeline.includes_pauses;
+            voice.rounding = voice.rounding.max(rounding);
+            for intervals in timeline.intervals.chunk_by(|_, next| !next.begins_segment) {
+                if intervals.iter().any(|interval| interval.lines > 0) {
+                    voice.add_segment(track, intervals, declared);
+                }
+            }
+        }
+        let slot = voice.lead_slot();
+        voice.drift = slot.and_then(|slot| {
+            statistics::drift(&Vec::from_iter(
+                voice.steady.iter().filter_map(|interval| pace(interval, slot)),
+            ))
+        });
+        Some(voice)
+    }
+
+    fn add_segment(&mut self, track: &Track, intervals: &'a [Interval], declared: &Declared) {
+        let is_measured =
+            |(_, interval): &(usize, &Interval)| interval.is_measured() && !track.seen.is_one_burst();
+        let mut steady: Vec<(usize, &Interval)> = intervals.iter().enumerate().filter(is_measured).collect();
+        if declared.first_step.is_some() || declared.last_step.is_some() {
+            let (first, last) =
+                (declared.first_step.unwrap_or(i64::MIN), declared.last_step.unwrap_or(i64::MAX));
+            // A quoted speed is that of the line's own step, whatever came before it.
+            let first_of = |interval: &Interval| {
+                if interval.is_quoted && interval.lines == 1 {
+                    interval.to_count
+                } else {
+                    interval.from_count.saturating_add(1)
+                }
+            };
+            steady.retain(|(_, interval)| first_of(interval) >= first && interval.to_count <= last);
+        } else if let Some(slot) = most_common_slot(steady.iter().map(|(_, interval)| *interval)) {
+            steady.retain(|(_, interval)| pace(interval, slot).is_some());
+            let paces: Vec<f64> = steady.iter().filter_map(|(_, interval)| pace(interval, slot)).collect();
+            // The very last step often saves the model or has a short batch.
+            let usual = statistics::median(paces.clone()).unwrap_or(0.0);
+            let cools_down = paces.len() >= 10 && paces[paces.len() - 1] > 3.0 * usual;
+            steady.truncate(paces.len() - usize::from(cools_down));
+            steady.drain(..statistics::warmup(&paces[..steady.len()]));
+        }
+        self.segments.push(Segment {
+            attempt: track.attempt,
+            intervals,
+            warmup: steady.first().map_or(0, |(index, _)| *index),
+        });
+        self.steady.extend(steady.into_iter().map(|(_, interval)| interval));
+    }
+
+    /// False for a few stray lines, or the bar of some short chore, in the log of a longer job.
+    pub fn runs_beside(&self, leader: &Self) -> bool {
+        let spent_s = |voice: &Self| -> f64 {
+            voice.segments.iter().flat_map(|segment| segment.intervals).map(Interval::spent_s).sum()
+        };
+        let lines: u64 = self.tracks.iter().map(|track| track.seen.lines).sum();
+        let is_a_bar = self.tracks[0].seen.last.as_ref().is_some_and(|step| step.elapsed_s.is_some());
+        lines >= 2 && (!is_a_bar || spent_s(self) >= spent_s(leader) / 2.0)
+    }
+
+    pub fn lead_slot(&self) -> Option<Slot> {
+        most_common_slot(self.steady.iter().copied())
+    }
+
+    pub fn estimate(&self, slot: Slot) -> Option<Estimate> {
+        let amounts: Vec<_> = self.steady.iter().filter_map(|interval| interval.amounts.get(slot)).collect();
+        let estimate = statistics::estimate(&amounts)?;
+        // Speeds that are all rounded the same way show no spread, and are no more exact for it.
+        let margin = estimate.margin.filter(|_| self.drift.is_none()).map(|margin| margin.max(self.rounding));
+        Some(Estimate { margin, ..estimate })
+    }
+
+    /// The steady intervals as spans of the run's clock, if they can be placed on it.
+    pub fn windows(&self) -> Vec<(f64, f64)> {
+        let span = |interval: &&Interval| Some((interval.at_s? - interval.wall_s?, interval.at_s?));
+        let mut spans: Vec<(f64, f64)> =
+            self.steady.iter().map(span).collect::<Option<_>>().unwrap_or_default();
+        spans.dedup_by(|next, kept| {
+            let touches = next.0 - kept.1 < 1e-3;
+            kept.1 = if touches { next.1 } else { kept.1 };
+            touches
+        });
+        spans
+    }
+}
+
+/// The first slot that nearly all of these intervals have.
+fn most_common_slot<'a>(intervals: impl Iterator<Item = &'a Interval> + Clone) -> Option<Slot> {
+    let counts =
+        SLOTS.map(|slot| intervals.clone().filter(|interval| pace(interval, slot).is_some()).count());
+    let most = counts.into_iter().max().filter(|&most| most > 0)?;
+    SLOTS.into_iter().zip(counts).find(|(_, count)| count * 20 >= most * 19).map(|(slot, _)| slot)
+}

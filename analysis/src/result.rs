@@ -1,0 +1,225 @@
+//! The content of `result.json`. Keys are only ever added.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use std::collections::BTreeMap;
+
+pub const SCHEMA_VERSION: u32 = 1;
+
+/// Why each absent figure is absent, by its path in the result.
+pub type Missing = BTreeMap<String, String>;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunResult {
+    pub schema_version: u32,
+    pub id: String,
+    pub name: String,
+    pub labels: BTreeMap<String, String>,
+    pub status: Status,
+    pub end_reason: Option<String>,
+    pub exit_code: Option<i32>,
+    pub started_at: Option<String>,
+    pub ended_at: Option<String>,
+    pub duration_s: Option<f64>,
+    pub attempts: Vec<AttemptResult>,
+    pub steps: Steps,
+    pub throughput: Vec<Throughput>,
+    pub goodput: Option<Goodput>,
+    pub efficiency: Efficiency,
+    pub gpus: Vec<GpuResult>,
+    pub hosts: Vec<HostResult>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub collectives: Vec<CollectiveResult>,
+    pub metrics: Map<String, Value>,
+    pub findings: Vec<Finding>,
+    pub missing: Missing,
+    pub completeness: Completeness,
+    /// kubebench's flat keys, and whatever a later version has added.
+    #[serde(flatten)]
+    pub other: Map<String, Value>,
+}
+
+/// From best to worst.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Succeeded,
+    Running,
+    #[default]
+    Unknown,
+    Lost,
+    Preempted,
+    Failed,
+}
+
+impl std::fmt::Display for Status {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AttemptResult {
+    pub member: String,
+    pub node: String,
+    pub started_at: Option<String>,
+    pub ended_at: Option<String>,
+    pub exit_code: Option<i32>,
+    pub end_reason: Option<String>,
+    /// What the job printed, and how much of that the member's output file has.
+    pub output_bytes: Option<u64>,
+    pub output_bytes_kept: Option<u64>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Steps {
+    pub first: Option<i64>,
+    pub last: Option<i64>,
+    pub observed: u64,
+    pub warmup: Option<i64>,
+    /// False when the speed still drifts after the warm-up.
+    pub is_steady: Option<bool>,
+    pub time_to_first_step_s: Option<f64>,
+    pub time_s: Option<Percentiles>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Percentiles {
+    pub p50: f64,
+    pub p90: f64,
+    pub p99: f64,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Throughput {
+    pub unit: String,
+    pub scope: String,
+    pub steady: Option<f64>,
+    pub ci95: Option<[f64; 2]>,
+    pub end_to_end: Option<f64>,
+    pub reported: Option<f64>,
+    pub source: String,
+    /// Where `reported` comes from, when that is not `source`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reported_source: Option<String>,
+}
+
+/// Where the time went. The parts add up to the run's duration.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Goodput {
+    /// Training over the whole duration.
+    pub fraction: Option<f64>,
+    pub startup_s: Option<f64>,
+    pub warmup_s: f64,
+    pub training_s: f64,
+    pub evaluation_s: f64,
+    pub stalls_s: f64,
+    pub restarts_s: Option<f64>,
+    pub redone_s: f64,
+    pub shutdown_s: Option<f64>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Efficiency {
+    /// From 0 to 1.
+    pub mfu: Option<f64>,
+    pub joules_per_token: Option<f64>,
+    pub joules_per_sample: Option<f64>,
+    /// What `mfu` is a share of, for one GPU.
+    pub peak_tflops: Option<f64>,
+    pub precision: Option<String>,
+    /// Where the count of operations comes from.
+    pub flops_source: Option<String>,
+    /// How many GPUs did the work.
+    pub gpus: Option<u32>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GpuResult {
+    pub uuid: String,
+    pub name: Option<String>,
+    pub node: String,
+    pub xids: Vec<Option<u64>>,
+    /// The rest of the inventory, and the run's means, peaks and totals.
+    #[serde(flatten)]
+    pub figures: Map<String, Value>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HostResult {
+    pub member: String,
+    pub node: String,
+    #[serde(flatten)]
+    pub figures: Map<String, Value>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CollectiveResult {
+    pub size_bytes: u64,
+    pub data_type: String,
+    pub operation: String,
+    pub out_of_place: Option<CollectiveTiming>,
+    pub in_place: Option<CollectiveTiming>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct CollectiveTiming {
+    pub time_us: f64,
+    pub algbw_gb_per_s: f64,
+    pub busbw_gb_per_s: f64,
+    pub wrong: Option<f64>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Finding {
+    pub kind: String,
+    pub subject: String,
+    pub message: String,
+}
+
+impl Finding {
+    pub fn new(kind: &str, subject: &str, message: String) -> Self {
+        Self { kind: kind.into(), subject: subject.into(), message }
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Completeness {
+    pub complete: bool,
+    pub agents_seen: u32,
+    pub agents_expected: Option<u32>,
+    pub gaps: Vec<GapResult>,
+    /// How many distinct records this result covers.
+    pub records: u64,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GapResult {
+    pub member: String,
+    pub kind: String,
+    pub from: Option<String>,
+    pub to: Option<String>,
+    pub reason: String,
+}
+
+/// To the second, in UTC.
+pub(crate) fn timestamp(unix_s: f64) -> Option<String> {
+    Some(jiff::Timestamp::from_second(unix_s.floor() as i64).ok()?.to_string())
+}
+
+/// Seven significant digits: more than any measurement has, and no `0.30000000000000004`.
+pub(crate) fn tidy(value: f64) -> f64 {
+    format!("{value:.6e}").parse::<f64>().unwrap_or(value) + 0.0
+}

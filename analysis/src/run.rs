@@ -1,0 +1,234 @@
+//! Puts a digest's parts together into the run's result and text files.
+
+use crate::attempt::Attempt;
+use crate::ending::{self, Ending};
+use crate::fold::{Digest, Fold, Sink};
+use crate::progress::{Declarations, Report};
+use crate::result::*;
+use crate::{efficiency, summary};
+use serde_json::{Map, Value, json};
+use std::collections::BTreeMap;
+use std::time::Duration;
+use trainmeter_proto::{json as lenient, names};
+
+/// All that a result depends on besides the records: whether silence has lasted too long.
+#[derive(Clone, Copy)]
+pub struct Now {
+    pub unix_s: f64,
+    pub lease: Duration,
+}
+
+pub struct Run {
+    pub result: RunResult,
+    /// The other files that come from the records, tables aside, by path in the run's folder.
+    pub files: BTreeMap<String, Vec<u8>>,
+    /// Agents that are still alive may stop sampling.
+    pub lead_succeeded: bool,
+    /// When the collector last received anything, in Unix seconds.
+    pub received_s: f64,
+}
+
+impl Fold {
+    pub fn finish(self, id: &str, now: Now, sink: &mut Sink<'_>) -> Run {
+        let mut digest = self.drain(sink);
+        let ending = ending::decide(&digest.attempts, now);
+        name_silences(&mut digest, &ending);
+
+        let mut in_order: Vec<&Attempt> = digest.attempts.iter().collect();
+        in_order.sort_by(|a, b| a.started_s.total_cmp(&b.started_s));
+        let is_live = in_order.iter().any(|attempt| !attempt.start.saved_log);
+        let span = in_order.first().filter(|_| is_live).map(|first| (first.started_s, ending.last_s));
+
+        let mut missing = Missing::new();
+        let declared = Declarations::of(&in_order);
+        let report = digest.progress.report(&digest.attempts, &declared, span, &mut missing);
+        let gpus = digest.gpus.results(&digest.attempts, ending.last_s, &mut missing);
+        let all_came = ending.agents_seen >= ending.agents_expected.unwrap_or(0);
+        let efficiency = efficiency::derive(&report, &declared, &digest.gpus, all_came, &mut missing);
+        let hosts =
+            in_order.iter().filter_map(|attempt| attempt.host.result(attempt, &mut missing)).collect();
+
+        let mut files = config_files(&digest, &in_order);
+        let attempts = attempt_results(&digest, &in_order, &report, &mut files);
+        let mut findings = report.findings.clone();
+        if matches!(ending.status, Status::Succeeded | Status::Unknown) {
+            findings.extend(report.ended_early.clone());
+        }
+        findings.extend(gpus.iter().filter(|gpu| !gpu.xids.is_empty()).map(xid_finding));
+        let mut metrics = report.metrics;
+        add_attachments(&digest, &mut metrics, &mut files);
+
+        let has_ended = ending.status != Status::Running;
+        if span.is_none() {
+            missing.insert(
+                "duration_s".into(),
+                "a saved log does not say when the job started and ended".into(),
+            );
+        }
+        let namer = in_order.iter().find(|attempt| attempt.start.lead).or(in_order.first());
+        let result = RunResult {
+            schema_version: SCHEMA_VERSION,
+            id: id.into(),
+            name: namer.map_or(id, |attempt| &attempt.source.run_name).into(),
+            labels: in_order.iter().flat_map(|attempt| attempt.start.labels.clone()).collect(),
+            status: ending.status,
+            end_reason: ending.reason.map(str::to_owned),
+            exit_code: ending.exit_code,
+            started_at: span.and_then(|(start_s, _)| timestamp(start_s)),
+            ended_at: span.filter(|_| has_ended).and_then(|(_, end_s)| timestamp(end_s)),
+            duration_s: span.map(|(start_s, end_s)| ((end_s - start_s) * 1e3).round() / 1e3),
+            attempts,
+            steps: report.steps,
+            throughput: report.throughput,
+            goodput: report.goodput,
+            efficiency,
+            gpus,
+            hosts,
+            collectives: report.collectives,
+            metrics,
+            findings,
+            missing,
+            completeness: Completeness {
+                complete: has_ended && all_came && digest.gaps.is_empty() && !in_order.is_empty(),
+                agents_seen: ending.agents_seen,
+                agents_expected: ending.agents_expected,
+                gaps: digest.gaps.clone(),
+                records: digest.records,
+            },
+            other: report.kubebench,
+        };
+        Run {
+            result,
+            files,
+            lead_succeeded: ending.by_lead && ending.status == Status::Succeeded,
+            received_s: in_order.iter().map(|attempt| attempt.received_s).fold(0.0, f64::max),
+        }
+    }
+}
+
+/// An attempt with no exit has a gap at its end, unless it is alive or saw the lead out.
+fn name_silences(digest: &mut Digest, ending: &Ending) {
+    // Batches of live agents reach the store a few seconds apart.
+    const LAG_S: f64 = 30.0;
+    for index in 0..digest.attempts.len() {
+        let attempt = &digest.attempts[index];
+        let is_successor =
+            |other: &&Attempt| other.member == attempt.member && other.started_s > attempt.started_s;
+        if attempt.exit.is_some() {
+            continue;
+        }
+        let successors = digest.attempts.iter().filter(is_successor);
+        let until_s = match successors.map(|other| other.started_s).min_by(f64::total_cmp) {
+            Some(replaced_s) => replaced_s,
+            None if ending.status == Status::Running => continue,
+            None if ending.by_lead && attempt.heard_s + LAG_S > ending.last_s => continue,
+            None => ending.last_s,
+        };
+        let span = (attempt.heard_s, until_s.max(attempt.heard_s));
+        digest.add_gap(index, "records", span, "the agent went silent");
+    }
+}
+
+/// Also writes each member's output file.
+fn attempt_results(
+    digest: &Digest,
+    in_order: &[&Attempt],
+    report: &Report,
+    files: &mut BTreeMap<String, Vec<u8>>,
+) -> Vec<AttemptResult> {
+    let mut results = Vec::new();
+    for attempt in in_order {
+        let timestamp = |unix_s| timestamp(unix_s).filter(|_| !attempt.start.saved_log);
+        let exit = attempt.exit.as_ref();
+        let output_bytes = exit.and_then(|(_, exit)| exit.output_bytes);
+        let (text, kept) = attempt.output.render(attempt.start.max_output_bytes, output_bytes);
+        if attempt.start.max_output_bytes > 0 {
+            let file = files.entry(format!("output/{}.log", attempt.member));
+            file.and_modify(|file| file.extend(b"\n[trainmeter: a new attempt]\n")).or_default().extend(text);
+        }
+        let mut result = AttemptResult {
+            member: attempt.member.clone(),
+            node: attempt.source.node.clone(),
+            started_at: timestamp(attempt.started_s),
+            ..AttemptResult::default()
+        };
+        // A launcher that restarts its workers makes several attempts of one command.
+        let is_its = |index: usize| std::ptr::eq(&digest.attempts[index], *attempt);
+        for restart in report.restarts.iter().filter(|restart| is_its(restart.attempt)) {
+            let at = restart.after_s.and_then(timestamp);
+            results.push(AttemptResult {
+                ended_at: at.clone(),
+                end_reason: Some("restarted".into()),
+                ..result.clone()
+            });
+            result.started_at = at;
+        }
+        results.push(AttemptResult {
+            ended_at: exit.and_then(|(at_s, _)| timestamp(*at_s)),
+            exit_code: exit.and_then(|(_, exit)| exit.code),
+            end_reason: attempt.verdict().map(|(_, reason)| reason.into()),
+            output_bytes,
+            output_bytes_kept: Some(kept),
+            ..result
+        });
+    }
+    results
+}
+
+fn config_files(digest: &Digest, in_order: &[&Attempt]) -> BTreeMap<String, Vec<u8>> {
+    let file = |name: &str, content: Value| {
+        (format!("config/{name}.json"), summary::pretty_json(&content).into_bytes())
+    };
+    let per_attempt = |describe: &dyn Fn(&Attempt) -> Value| {
+        let entry = |attempt: &&Attempt| {
+            let mut entry = Map::new();
+            entry.insert("member".into(), attempt.member.clone().into());
+            entry.insert("node".into(), attempt.source.node.clone().into());
+            entry.extend(describe(attempt).as_object().cloned().unwrap_or_default());
+            Value::Object(entry)
+        };
+        in_order.iter().map(entry).collect::<Value>()
+    };
+    let commands = per_attempt(
+        &|Attempt { start, .. }| json!({"command": start.command, "working_directory": start.working_directory}),
+    );
+    let software = per_attempt(&|attempt| {
+        let machine = attempt.machine.as_ref();
+        json!({
+            "agent_version": attempt.start.agent_version,
+            "operating_system": machine.map(|machine| &machine.operating_system),
+            "kernel": machine.map(|machine| &machine.kernel),
+            "environment": attempt.start.environment,
+        })
+    });
+    let hosts = per_attempt(&|attempt| {
+        let machine = attempt.machine.as_ref();
+        json!({
+            "architecture": machine.map(|machine| &machine.architecture),
+            "cpu": machine.map(|machine| &machine.cpu),
+            "cpu_cores": machine.and_then(|machine| machine.cpu_cores),
+            "memory_bytes": machine.and_then(|machine| machine.memory_bytes),
+        })
+    });
+    let hardware = json!({"hosts": hosts, "gpus": digest.gpus.inventory()});
+    [file("command", commands), file("software", software), file("hardware", hardware)].into()
+}
+
+fn add_attachments(digest: &Digest, metrics: &mut Map<String, Value>, files: &mut BTreeMap<String, Vec<u8>>) {
+    for (index, attachment) in &digest.attachments {
+        metrics.extend(lenient::object(&attachment.data).unwrap_or_default());
+        let (member, name) = (&digest.attempts[*index].member, names::stem(&attachment.name, "file"));
+        files.insert(format!("result/{member}.{name}"), attachment.data.clone());
+    }
+}
+
+fn xid_finding(gpu: &GpuResult) -> Finding {
+    let codes = gpu.xids.iter().map(|code| code.map_or("unknown".into(), |code| code.to_string()));
+    let message = format!(
+        "the driver reported Xid {} for {} on {}",
+        Vec::from_iter(codes).join(", "),
+        gpu.uuid,
+        gpu.node
+    );
+    Finding::new("xid", &gpu.uuid, message)
+}

@@ -1,0 +1,193 @@
+//! A result in a few lines, for a person.
+
+use crate::result::{GpuResult, RunResult, Status, Throughput};
+use serde::Serialize;
+
+const MOST_LISTED: usize = 5;
+
+/// As files and `--json` have it.
+pub fn pretty_json(value: &impl Serialize) -> String {
+    serde_json::to_string_pretty(value).unwrap_or_default() + "\n"
+}
+
+/// Four significant digits or the whole part, with thousands separated.
+pub fn number(value: f64) -> String {
+    let decimals = if value == 0.0 { 0.0 } else { (3.0 - value.abs().log10().floor()).clamp(0.0, 9.0) };
+    let text = format!("{value:.*}", decimals as usize);
+    let (whole, fraction) = text.split_at(text.find('.').unwrap_or(text.len()));
+    let groups = whole.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
+    Vec::from_iter(groups).join(",") + fraction
+}
+
+pub fn duration(seconds: f64) -> String {
+    let whole = seconds.round() as u64;
+    match seconds {
+        ..1.0 => format!("{:.0} ms", seconds * 1e3),
+        ..60.0 => format!("{seconds:.1} s"),
+        ..3600.0 => format!("{} min {} s", whole / 60, whole % 60),
+        _ => format!("{} h {} min", whole / 3600, whole % 3600 / 60),
+    }
+}
+
+/// Text from a job or a store must not steer the terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+/// Such as `98,304 tokens/s`.
+pub fn rate(entry: &Throughput) -> Option<String> {
+    let per = if entry.scope == "device" { " per device" } else { "" };
+    Some(format!("{} {}{per}", number(entry.steady.or(entry.reported)?), entry.unit))
+}
+
+/// `location` says where the run's files are, if it has any.
+pub fn render(result: &RunResult, location: Option<&str>) -> String {
+    let mut text = printable(&headline(result));
+    let mut section = |title: &str, lines: Vec<String>| {
+        let more = lines.len().checked_sub(MOST_LISTED).filter(|&more| more > 0);
+        let shown = lines.into_iter().take(MOST_LISTED).chain(more.map(|more| format!("and {more} more")));
+        for (index, line) in shown.enumerate() {
+            text += &format!("\n  {:<11} {}", if index == 0 { title } else { "" }, printable(&line));
+        }
+    };
+    section("throughput", throughput(result));
+    section("steps", steps(result).into_iter().collect());
+    section("GPUs", gpus(result));
+    section("efficiency", efficiency(result).into_iter().collect());
+    section(
+        "findings",
+        result.findings.iter().map(|finding| format!("{}: {}", finding.kind, finding.message)).collect(),
+    );
+    section("gaps", gaps(result));
+    section("files", location.map(str::to_owned).into_iter().collect());
+    text
+}
+
+fn headline(result: &RunResult) -> String {
+    let took = result.duration_s.map_or(String::new(), |seconds| {
+        let word = match result.status {
+            Status::Succeeded => "in",
+            Status::Running => "for",
+            _ => "after",
+        };
+        format!(" {word} {}", duration(seconds))
+    });
+    let reason = result.end_reason.as_deref().filter(|reason| !["exited", "log_ended"].contains(reason));
+    let code = result.exit_code.filter(|&code| code != 0).map(|code| format!("exit code {code}"));
+    let details = Vec::from_iter(reason.map(|reason| reason.replace('_', " ")).into_iter().chain(code));
+    let details = if details.is_empty() { String::new() } else { format!(" ({})", details.join(", ")) };
+    let status = match result.status {
+        Status::Unknown => "(a saved log; how the job ended is not known)".into(),
+        Status::Running => "has been running".into(),
+        Status::Lost => "was lost".into(),
+        status => status.to_string(),
+    };
+    format!("{} {status}{took}{details}", result.id)
+}
+
+fn throughput(result: &RunResult) -> Vec<String> {
+    let line = |(index, entry): (usize, &Throughput)| {
+        let mut line = rate(entry)?;
+        if let (0, Some([low, high])) = (index, entry.ci95) {
+            line += &format!(" (95%: {} to {})", number(low), number(high));
+        }
+        if index == 0 && result.steps.is_steady == Some(false) {
+            line += " (not steady)";
+        }
+        if index == 0 || entry.source != result.throughput[0].source {
+            line += &format!(", from {}", entry.source);
+        }
+        match (entry.steady, entry.reported) {
+            (Some(_), Some(reported)) => line += &format!("; the job reported {}", number(reported)),
+            (None, _) => line += ", as the job reported it",
+            _ => {}
+        }
+        Some(line)
+    };
+    // One scope of each unit is enough here.
+    let entries = &result.throughput;
+    let is_first_of_unit = |(index, entry): &(usize, &Throughput)| {
+        entries[..*index].iter().all(|earlier| earlier.unit != entry.unit)
+    };
+    let lines = Vec::from_iter(entries.iter().enumerate().filter(is_first_of_unit).filter_map(line));
+    if lines.is_empty() { vec![none(result, "throughput")] } else { lines }
+}
+
+fn none(result: &RunResult, key: &str) -> String {
+    result.missing.get(key).map_or("none".into(), |reason| format!("none: {reason}"))
+}
+
+fn steps(result: &RunResult) -> Option<String> {
+    let steps = &result.steps;
+    let mut line = format!("{} to {}", steps.first?, steps.last?);
+    if let Some(warmup) = steps.warmup {
+        line += &format!(", {warmup} of them warm-up");
+    }
+    if let Some(times) = &steps.time_s {
+        line += &format!("; median {} ms", number(times.p50 * 1e3));
+    }
+    if let Some(fraction) = result.goodput.as_ref().and_then(|goodput| goodput.fraction) {
+        line += &format!("; goodput {:.0}%", fraction * 100.0);
+    }
+    Some(line)
+}
+
+fn gpus(result: &RunResult) -> Vec<String> {
+    let mut gpus: Vec<&GpuResult> = result.gpus.iter().collect();
+    gpus.sort_by_key(|gpu| &gpu.name);
+    let line = |model: &[&GpuResult]| {
+        // A mean or a sum over only some of them would mislead.
+        let each =
+            |key: &str| model.iter().map(|gpu| gpu.figures.get(key)?.as_f64()).collect::<Option<Vec<f64>>>();
+        let sum = |key: &str| each(key).map(|values| values.iter().sum::<f64>());
+        let mean = |key: &str| sum(key).map(|sum| sum / model.len() as f64);
+        let memory = each("memory_used_bytes_max").map(|values| values.into_iter().fold(0.0, f64::max));
+        let parts = [
+            mean("utilization_pct_mean").map(|pct| format!("{pct:.0}% busy")),
+            mean("tensor_active_pct_mean").map(|pct| format!("{pct:.0}% tensor activity")),
+            memory.map(|bytes| format!("up to {:.1} GiB", bytes / f64::from(1 << 30))),
+            mean("power_w_mean").map(|watts| format!("{watts:.0} W each")),
+            sum("energy_j").map(|joules| format!("{} kJ in all", number(joules / 1e3))),
+        ];
+        let name = format!("{} x {}", model.len(), model[0].name.as_deref().unwrap_or("unnamed GPU"));
+        Vec::from_iter([name].into_iter().chain(parts.into_iter().flatten())).join(", ")
+    };
+    let lines = Vec::from_iter(gpus.chunk_by(|a, b| a.name == b.name).map(line));
+    if lines.is_empty() { vec![none(result, "gpus")] } else { lines }
+}
+
+fn efficiency(result: &RunResult) -> Option<String> {
+    let efficiency = &result.efficiency;
+    let parts = [
+        efficiency
+            .mfu
+            .zip(efficiency.peak_tflops)
+            .map(|(mfu, peak)| format!("MFU {:.1}% of {peak} TFLOP/s", mfu * 100.0)),
+        efficiency.joules_per_token.map(|joules| format!("{} J a token", number(joules))),
+        efficiency.joules_per_sample.map(|joules| format!("{} J a sample", number(joules))),
+    ];
+    let parts = Vec::from_iter(parts.into_iter().flatten());
+    (!parts.is_empty()).then(|| parts.join(", "))
+}
+
+fn gaps(result: &RunResult) -> Vec<String> {
+    let completeness = &result.completeness;
+    let expected = completeness.agents_expected.filter(|&expected| expected > completeness.agents_seen);
+    let absent =
+        expected.map(|expected| format!("{} of {expected} agents have reported", completeness.agents_seen));
+    let gaps = completeness.gaps.iter().map(|gap| format!("{} of {}: {}", gap.kind, gap.member, gap.reason));
+    let mut lines = Vec::from_iter(absent.into_iter().chain(gaps));
+    lines.dedup();
+    lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_read_at_a_glance() {
+        let shown = [1_234_567.8, 999.96, 98.7654, 0.039_147_6, 0.0].map(number);
+        assert_eq!(shown, ["1,234,568", "1,000.0", "98.77", "0.03915", "0"]);
+    }
+}

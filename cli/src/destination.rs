@@ -1,0 +1,84 @@
+//! The flags that name a store or a collector.
+
+use anyhow::Result;
+use clap::builder::BoolishValueParser;
+use clap::{ArgMatches, Args};
+use trainmeter_agent::delivery::{CollectorUrl, Link};
+use trainmeter_agent::run::Destination;
+use trainmeter_collector::server;
+use trainmeter_collector::store::{Access, Location, Store};
+
+#[derive(Args)]
+pub struct StoreFlags {
+    /// A path, file:///PATH or s3://BUCKET/PREFIX
+    #[arg(long, env = "TRAINMETER_STORE", default_value = "./experiments")]
+    pub store: Location,
+    #[command(flatten)]
+    pub credentials: Credentials,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Credentials {
+    /// Without other S3 credentials, ask the EC2 instance metadata service
+    #[arg(long, env = "TRAINMETER_INSTANCE_CREDENTIALS", value_parser = BoolishValueParser::new())]
+    instance_credentials: bool,
+}
+
+impl StoreFlags {
+    pub async fn for_reading(&self) -> Result<Store> {
+        Store::open(&self.store, self.credentials.instance_credentials, Access::Read).await
+    }
+
+    pub async fn for_writing(&self) -> Result<Store> {
+        let store = Store::open(&self.store, self.credentials.instance_credentials, Access::Write).await?;
+        store.check_writable().await?;
+        Ok(store)
+    }
+}
+
+#[derive(Args)]
+pub struct Target {
+    #[command(flatten)]
+    store: StoreFlags,
+    /// Send records to this collector and not to a store, such as http://collector:7447
+    #[arg(long, value_name = "URL", env = "TRAINMETER_COLLECTOR")]
+    collector: Option<CollectorUrl>,
+}
+
+impl Target {
+    /// A flag outranks a variable, which may have been meant for another command.
+    pub fn settle(mut self, matches: &ArgMatches) -> Self {
+        let source = |name| matches.subcommand().and_then(|(_, flags)| flags.value_source(name));
+        match source("store").cmp(&source("collector")) {
+            std::cmp::Ordering::Greater => self.collector = None,
+            std::cmp::Ordering::Equal => {
+                crate::refuse("give --store or --collector, not both: a collector has its own store")
+            }
+            std::cmp::Ordering::Less => {}
+        }
+        self
+    }
+
+    pub fn destination(&self) -> Destination {
+        let StoreFlags { store, credentials } = &self.store;
+        if let Some(url) = &self.collector {
+            return Destination::collector(url);
+        }
+        let flag = credentials.instance_credentials.then(|| "--instance-credentials".to_owned());
+        Destination {
+            recorder_args: [format!("--store={store}")].into_iter().chain(flag).collect(),
+            variables: vec![
+                ("TRAINMETER_STORE", Some(store.absolute().to_string().into())),
+                ("TRAINMETER_COLLECTOR", None),
+            ],
+        }
+    }
+
+    pub async fn link(&self) -> Result<Link> {
+        if let Some(url) = &self.collector {
+            return Ok(url.link());
+        }
+        let store = self.store.for_writing().await?;
+        Ok(Link { label: format!("the store {store}"), channel: server::embed(store), remote: false })
+    }
+}

@@ -1,0 +1,87 @@
+//! The `trainmeter` binary: the agent, the collector and the reader in one.
+
+mod collect;
+mod destination;
+mod parse;
+mod read;
+
+use clap::Parser;
+use destination::Target;
+use std::process::ExitCode;
+use trainmeter_agent::delivery::{self, ShipOptions};
+use trainmeter_agent::gpu::probe::{self, ProbeOptions};
+use trainmeter_agent::run::{self, RunOptions};
+use trainmeter_agent::{cli, recorder};
+
+/// Tells how fast a training job really ran, and what its GPUs did meanwhile.
+#[derive(Parser)]
+#[command(name = "trainmeter", version)]
+enum Command {
+    /// Run a command and measure it
+    Run {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        options: Box<RunOptions>,
+    },
+    /// List the runs in a store
+    List(read::List),
+    /// Show one run
+    Show(read::Show),
+    /// Get a result from a saved log
+    Parse(Box<parse::Parse>),
+    /// Receive records from agents and write them to a store
+    Collector(collect::Collect),
+    /// Deliver records that a run could not
+    Ship {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        options: ShipOptions,
+    },
+    #[command(hide = true)]
+    Record(Target),
+    #[command(hide = true)]
+    Probe(ProbeOptions),
+}
+
+fn main() -> ExitCode {
+    let (command, matches) = cli::parse();
+    cli::exit(match command {
+        Command::Run { target, options } => return run::run(*options, target.settle(&matches).destination()),
+        Command::List(list) => block_on(list.run()),
+        Command::Show(show) => block_on(show.run()),
+        Command::Parse(parse) => block_on(parse.run()),
+        Command::Collector(collect) => block_on(collect.run()),
+        Command::Ship { target, options } => {
+            delivery::ship(&options, async || target.settle(&matches).link().await)
+        }
+        Command::Record(target) => {
+            let target = target.settle(&matches);
+            recorder::record(async move || target.link().await)
+        }
+        Command::Probe(options) => probe::serve(&options),
+    })
+}
+
+fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(work);
+    // A call into a hung file system must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Data goes to stdout. A reader that has seen enough, such as `head`, is no error.
+fn print(text: &str) -> anyhow::Result<()> {
+    use std::io::{ErrorKind, Write};
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Exits with 2, as for any other wrong usage.
+fn refuse(message: &str) -> ! {
+    clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{message}\n")).exit()
+}

@@ -1,0 +1,85 @@
+//! `trainmeter parse`
+
+use crate::destination::{Credentials, StoreFlags};
+use crate::read::print_result;
+use anyhow::{Context, Result};
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::PathBuf;
+use trainmeter_agent::recorder::SavedLog;
+use trainmeter_agent::run::Description;
+use trainmeter_agent::user::{self, Topic};
+use trainmeter_analysis::{Fold, Now, RunResult};
+use trainmeter_collector::DEFAULT_LEASE;
+use trainmeter_collector::ingest::{Collector, Duty};
+use trainmeter_collector::store::{Location, Store};
+use trainmeter_proto::{Batch, StoredBatch, names};
+
+#[derive(clap::Args)]
+pub struct Parse {
+    /// A job's saved output or events file, or - for standard input
+    log: PathBuf,
+    /// Print the whole result
+    #[arg(long)]
+    json: bool,
+    /// Also keep it as a run in this store
+    #[arg(long)]
+    store: Option<Location>,
+    #[command(flatten)]
+    credentials: Credentials,
+    #[command(flatten)]
+    description: Description,
+}
+
+impl Parse {
+    pub async fn run(self) -> Result<()> {
+        let cannot_read = || format!("cannot read {}", self.log.display());
+        let (input, stem): (Box<dyn Read>, _) = match self.log.to_str() {
+            Some("-") => (Box::new(io::stdin()), "stdin".into()),
+            _ => (
+                Box::new(File::open(&self.log).with_context(cannot_read)?),
+                self.log.file_stem().unwrap_or_default().to_string_lossy(),
+            ),
+        };
+        let log = SavedLog::open(input, &self.description, &stem, self.store.is_some())
+            .with_context(cannot_read)?;
+        let batches = log.map(|batch| batch.with_context(cannot_read));
+        let (result, location) = match self.store {
+            Some(store) => {
+                let credentials = self.credentials;
+                let store = StoreFlags { store, credentials }.for_writing().await?;
+                let result = keep(batches, store.clone()).await?;
+                let location = store.locate(&result.id);
+                (result, Some(location))
+            }
+            None => {
+                let id = self.description.run_id.as_ref().or(self.description.name.as_ref());
+                (fold(batches, &names::stem(id.map_or(&stem, |id| id), "log"))?, None)
+            }
+        };
+        print_result(&result, location.as_deref(), self.json)
+    }
+}
+
+fn fold(batches: impl Iterator<Item = Result<Batch>>, id: &str) -> Result<RunResult> {
+    let mut fold = Fold::default();
+    for batch in batches {
+        let stored = StoredBatch { batch: Some(batch?), received_unix_ns: 0 };
+        fold.push(stored, &mut |_| {});
+    }
+    let now = Now { unix_s: 0.0, lease: DEFAULT_LEASE };
+    Ok(fold.finish(id, now, &mut |_| {}).result)
+}
+
+async fn keep(batches: impl Iterator<Item = Result<Batch>>, store: Store) -> Result<RunResult> {
+    let collector = Collector::new(store, DEFAULT_LEASE, Duty::Embedded);
+    let mut id = String::new();
+    for batch in batches {
+        let ack = collector.submit(batch?).await?.await?;
+        if !ack.warning.is_empty() {
+            user::warn_once(Topic::Identity, &ack.warning);
+        }
+        id = ack.run_id;
+    }
+    collector.derive(&id).await
+}

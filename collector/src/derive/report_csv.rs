@@ -1,0 +1,194 @@
+//! `report.csv`: a row for each run that has ended, and a column for all that any of them has.
+
+use crate::catalog;
+use crate::store::{Store, layout};
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use serde_json::{Value, json};
+use std::collections::{BTreeMap, BTreeSet};
+use trainmeter_analysis::RunResult;
+use trainmeter_analysis::result::Status;
+
+const MOST_ROUNDS: usize = 4;
+
+const FIRST_COLUMNS: [&str; 20] = [
+    "id",
+    "name",
+    "status",
+    "end_reason",
+    "exit_code",
+    "started_at",
+    "duration_s",
+    "complete",
+    "throughput",
+    "unit",
+    "scope",
+    "ci95_low",
+    "ci95_high",
+    "source",
+    "gpus",
+    "gpu_name",
+    "mfu",
+    "joules_per_token",
+    "joules_per_sample",
+    "findings",
+];
+
+pub async fn update(store: &Store) -> Result<()> {
+    // Read again after writing: a run that ended meanwhile may have just been overwritten.
+    for _ in 0..MOST_ROUNDS {
+        let existing = store.get(layout::REPORT).await?;
+        let report = Bytes::from(render(&catalog::stored_results(store).await?)?);
+        match existing {
+            Some(existing) if existing == report => break,
+            Some(existing) if !is_ours(&existing) => preserve(store, existing).await?,
+            _ => {}
+        }
+        store.put(layout::REPORT, report).await.context("cannot write report.csv")?;
+    }
+    Ok(())
+}
+
+/// Copies a foreign report to the first free name, unless it is already there.
+async fn preserve(store: &Store, report: Bytes) -> Result<()> {
+    let mut path = "report.kubebench.csv".to_owned();
+    for number in 2.. {
+        if store.create(&path, report.clone()).await? || store.get(&path).await?.as_ref() == Some(&report) {
+            break;
+        }
+        path = format!("report.kubebench.{number}.csv");
+    }
+    Ok(())
+}
+
+/// False also when somebody has added a row or a column, or saved it from a spreadsheet.
+fn is_ours(report: &[u8]) -> bool {
+    let mut rows = csv::ReaderBuilder::new().has_headers(false).from_reader(report).into_records();
+    let Some(Ok(header)) = rows.next() else {
+        return report.is_empty();
+    };
+    let later: Vec<&str> = header.iter().skip(FIRST_COLUMNS.len()).collect();
+    let is_known = |name: &&str| name.contains('.') || KUBEBENCH_KEYS.contains(name);
+    let names_a_run = |row: csv::StringRecord| trainmeter_proto::names::check_run_id(&row[0]).is_ok();
+    report.starts_with(FIRST_COLUMNS.join(",").as_bytes())
+        && later.iter().all(is_known)
+        && rows.all(|row| row.is_ok_and(names_a_run))
+}
+
+const KUBEBENCH_KEYS: [&str; 14] = [
+    "total_images/sec",
+    "tensorflow",
+    "model",
+    "dataset",
+    "mode",
+    "singlesess",
+    "batch_size",
+    "num_batches",
+    "num_epochs",
+    "data_format",
+    "layout_optimizer",
+    "optimizer",
+    "variables",
+    "sync",
+];
+
+fn row(result: &RunResult) -> BTreeMap<String, Value> {
+    let headline = result.throughput.first();
+    let ci95 = headline.and_then(|entry| entry.ci95);
+    let gpu_names = BTreeSet::from_iter(result.gpus.iter().filter_map(|gpu| gpu.name.as_deref()));
+    let findings = BTreeSet::from_iter(result.findings.iter().map(|finding| finding.kind.as_str()));
+    let first: [Value; FIRST_COLUMNS.len()] = [
+        json!(result.id),
+        json!(result.name),
+        json!(result.status),
+        json!(result.end_reason),
+        json!(result.exit_code),
+        json!(result.started_at),
+        json!(result.duration_s),
+        json!(result.completeness.complete),
+        json!(headline.and_then(|entry| entry.steady.or(entry.reported))),
+        json!(headline.map(|entry| &entry.unit)),
+        json!(headline.map(|entry| &entry.scope)),
+        json!(ci95.map(|ends| ends[0])),
+        json!(ci95.map(|ends| ends[1])),
+        json!(headline.map(|entry| &entry.source)),
+        json!((!result.gpus.is_empty()).then_some(result.gpus.len())),
+        json!(Vec::from_iter(gpu_names).join("; ")),
+        json!(result.efficiency.mfu),
+        json!(result.efficiency.joules_per_token),
+        json!(result.efficiency.joules_per_sample),
+        json!(Vec::from_iter(findings).join(" ")),
+    ];
+    let mut row: BTreeMap<String, Value> = FIRST_COLUMNS.map(str::to_owned).into_iter().zip(first).collect();
+    for entry in &result.throughput {
+        let rate = format!("{}.{}", entry.scope, entry.unit.to_lowercase().replace('/', "_per_"));
+        let figures = [("steady", entry.steady), ("reported", entry.reported)];
+        row.extend(
+            figures.into_iter().filter_map(|(kind, figure)| Some((format!("{kind}.{rate}"), json!(figure?)))),
+        );
+    }
+    row.extend(result.labels.iter().map(|(name, value)| (format!("labels.{name}"), json!(value))));
+    row.extend(result.metrics.iter().map(|(name, value)| (format!("metrics.{name}"), value.clone())));
+    row.extend(
+        KUBEBENCH_KEYS.iter().filter_map(|&key| Some((key.to_owned(), result.other.get(key)?.clone()))),
+    );
+    row
+}
+
+/// A spreadsheet runs text that starts like a formula, quoted or not; an apostrophe stops it.
+fn cell(value: Option<&Value>) -> String {
+    match value {
+        None | Some(Value::Null) => String::new(),
+        Some(Value::String(text))
+            if text.starts_with(['\t', '\r', '\n'])
+                || text.trim_start().starts_with(['=', '+', '-', '@']) =>
+        {
+            format!("'{text}")
+        }
+        Some(Value::String(text)) => text.clone(),
+        Some(other) => other.to_string(),
+    }
+}
+
+fn render(results: &[RunResult]) -> Result<Vec<u8>> {
+    let ended = results.iter().filter(|result| result.status != Status::Running);
+    let rows: Vec<_> = ended.map(row).collect();
+    let names = rows.iter().flat_map(BTreeMap::keys).map(String::as_str);
+    let later: BTreeSet<&str> = names.filter(|name| !FIRST_COLUMNS.contains(name)).collect();
+    let columns: Vec<&str> = FIRST_COLUMNS.into_iter().chain(later).collect();
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(&columns)?;
+    for row in &rows {
+        writer.write_record(columns.iter().map(|&name| cell(row.get(name))))?;
+    }
+    Ok(writer.into_inner()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_cannot_become_a_formula_and_numbers_stay_numbers() {
+        let shown = [json!("=1+1"), json!(" @x"), json!("\tx"), json!("-2"), json!(-2), json!("a=b")]
+            .map(|value| cell(Some(&value)));
+        assert_eq!(shown, ["'=1+1", "' @x", "'\tx", "'-2", "-2", "a=b"]);
+    }
+
+    #[test]
+    fn a_report_that_somebody_has_added_to_is_not_ours() {
+        let result = RunResult {
+            id: "a".into(),
+            labels: [("team".into(), "x,\"y\"\nz".into())].into(),
+            ..RunResult::default()
+        };
+        let ours = String::from_utf8(render(&[result]).unwrap()).unwrap();
+        assert!(is_ours(ours.as_bytes()));
+        let with_a_column = ours.replace("labels.team", "notes");
+        for edited in
+            [format!("{ours}resnet50,64\n"), format!("\u{feff}{ours}"), with_a_column, "model\nvgg\n".into()]
+        {
+            assert!(!is_ours(edited.as_bytes()), "{edited}");
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Binds a run key to an id, so that all replicas agree on it.
+
+use crate::store::{Store, layout};
+use anyhow::{Context, Result};
+use trainmeter_proto::{Source, names};
+
+pub async fn bind(store: &Store, source: &Source) -> Result<String> {
+    if !names::is_indirect_key(&source.run_key) {
+        return Ok(source.run_key.clone());
+    }
+    let path = format!("{}/{}", layout::RUN_KEYS, crate::sha256_of(source.run_key.as_bytes()));
+    let minute = jiff::Timestamp::now().strftime("%Y%m%d%H%M");
+    let id = loop {
+        let id = format!("{}-{minute}-{}", names::stem(&source.run_name, "run"), crate::random_word(4));
+        // A sweep that starts a thousand runs in a minute would draw one twice. The marker claims it.
+        if store.files(&id).await?.is_empty()
+            && store.create(&layout::open_marker(&id), Default::default()).await?
+        {
+            break id;
+        }
+    };
+    // Create first and read second: NFS remembers for a while that a file was not there.
+    if store.create(&path, id.clone().into()).await? {
+        return Ok(id);
+    }
+    let winner = store.get(&path).await?.with_context(|| format!("{path} cannot be read yet"))?;
+    let winner = String::from_utf8_lossy(&winner).trim().to_owned();
+    names::check_run_id(&winner).map_err(anyhow::Error::msg).with_context(|| format!("{path} is damaged"))?;
+    // After a retried request, the winner may be ourselves.
+    if winner != id {
+        store.delete(&layout::open_marker(&id)).await?;
+    }
+    Ok(winner)
+}

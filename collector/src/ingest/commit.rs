@@ -1,0 +1,124 @@
+//! Stores the batches of all of a run's agents together, as one segment.
+
+use crate::records;
+use crate::store::{Store, layout};
+use anyhow::{Result, anyhow};
+use std::time::Duration;
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
+use tokio::time::{Instant, sleep_until};
+use trainmeter_proto::StoredBatch;
+
+const SEGMENT_BYTES: usize = 8 << 20;
+
+struct Waiting {
+    batch: StoredBatch,
+    /// Its share of the collector's memory, which is what bounds the queue.
+    room: OwnedSemaphorePermit,
+    outcome: oneshot::Sender<Result<(), String>>,
+}
+
+impl Waiting {
+    fn is_urgent(&self) -> bool {
+        self.batch.batch.as_ref().is_some_and(|batch| batch.urgent)
+    }
+}
+
+pub struct Committer {
+    queue: mpsc::UnboundedSender<Waiting>,
+    tally: watch::Receiver<Tally>,
+}
+
+/// What has been stored so far.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub segments: u64,
+    /// Segments that held the start or the end of an attempt.
+    pub edges: u64,
+    pub last_unix_s: f64,
+}
+
+impl Committer {
+    /// A batch waits up to `patience` for company. The task ends with the committer.
+    pub fn spawn(
+        store: Store,
+        id: String,
+        patience: Duration,
+        lease: Duration,
+        mut closing: watch::Receiver<bool>,
+    ) -> Self {
+        let (queue, mut arrivals) = mpsc::unbounded_channel::<Waiting>();
+        let (counter, tally) = watch::channel(Tally::default());
+        tokio::spawn(async move {
+            let mut marked: Option<Instant> = None;
+            while let Some(first) = arrivals.recv().await {
+                let group = gather(first, &mut arrivals, patience, &mut closing).await;
+                let is_edge = group.iter().any(Waiting::is_urgent);
+                let (batches, waiters): (Vec<_>, Vec<_>) =
+                    group.into_iter().map(|waiting| (waiting.batch, (waiting.outcome, waiting.room))).unzip();
+                let stored = async {
+                    // The run may have been closed since: by its end, or for its silence.
+                    if is_edge || marked.is_none_or(|at| at.elapsed() > lease / 2) {
+                        store.put(&layout::open_marker(&id), Default::default()).await?;
+                        marked = Some(Instant::now());
+                    }
+                    records::write(&store, &id, batches, is_edge).await
+                };
+                let outcome =
+                    stored.await.map_err(|error| format!("cannot write to the store {store}: {error:#}"));
+                match &outcome {
+                    Ok(()) => counter.send_modify(|tally| {
+                        tally.segments += 1;
+                        tally.edges += u64::from(is_edge);
+                        tally.last_unix_s = crate::now(lease).unix_s;
+                    }),
+                    Err(error) => tracing::warn!("{id}: {error}"),
+                }
+                for (waiter, _room) in waiters {
+                    let _ = waiter.send(outcome.clone());
+                }
+            }
+        });
+        Self { queue, tally }
+    }
+
+    pub fn queue(
+        &self,
+        batch: StoredBatch,
+        room: OwnedSemaphorePermit,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let (outcome, committed) = oneshot::channel();
+        let _ = self.queue.send(Waiting { batch, room, outcome });
+        async { committed.await?.map_err(|error| anyhow!(error)) }
+    }
+
+    pub fn tally(&self) -> Tally {
+        *self.tally.borrow()
+    }
+}
+
+async fn gather(
+    first: Waiting,
+    arrivals: &mut mpsc::UnboundedReceiver<Waiting>,
+    patience: Duration,
+    closing: &mut watch::Receiver<bool>,
+) -> Vec<Waiting> {
+    let mut deadline = Instant::now() + patience;
+    let (mut group, mut bytes, mut next) = (Vec::new(), 0, Some(first));
+    while let Some(waiting) = next {
+        bytes += waiting.room.num_permits();
+        if waiting.is_urgent() {
+            deadline = Instant::now();
+        }
+        group.push(waiting);
+        if bytes >= SEGMENT_BYTES {
+            break;
+        }
+        next = tokio::select! {
+            biased;
+            next = arrivals.recv() => next,
+            () = sleep_until(deadline) => None,
+            _ = closing.wait_for(|closing| *closing) => None,
+        };
+    }
+    group
+}

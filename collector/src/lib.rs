@@ -1,0 +1,39 @@
+//! Receives records and keeps runs in a directory or on S3.
+//!
+//! [`ingest`] commits batches to a run's `records/`, which are the only truth;
+//! `derive` makes every other file from them; the [`catalog`] reads runs back.
+//! Nothing here is needed to go on after a restart: it is all in the [`store`].
+
+pub mod catalog;
+mod derive;
+pub mod ingest;
+mod records;
+pub mod server;
+pub mod store;
+
+use std::time::Duration;
+
+/// How long a run may be silent before it counts as lost.
+pub const DEFAULT_LEASE: Duration = Duration::from_secs(120);
+
+fn now(lease: Duration) -> trainmeter_analysis::Now {
+    let unix_s = trainmeter_proto::now_unix_ns() as f64 / 1e9;
+    trainmeter_analysis::Now { unix_s, lease }
+}
+
+fn sha256_hex(hasher: sha2::Sha256) -> String {
+    let digest = sha2::Digest::finalize(hasher);
+    digest.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn sha256_of(bytes: &[u8]) -> String {
+    sha256_hex(sha2::Digest::new_with_prefix(bytes))
+}
+
+/// From `0-9a-z`.
+fn random_word(length: usize) -> String {
+    use std::hash::{BuildHasher, RandomState};
+    // fastrand's own seed is the time, which replicas that start together share.
+    let mut generator = fastrand::Rng::with_seed(RandomState::new().hash_one(0));
+    (0..length).map(|_| generator.digit(36)).collect()
+}

@@ -1,0 +1,27 @@
+//! The names in a store. They are the same on every back end.
+
+pub const REPORT: &str = "report.csv";
+/// An empty file for each run whose derived files may be behind its records.
+pub const OPEN_RUNS: &str = ".trainmeter/open";
+/// A file for each run key, holding the id that it is bound to.
+pub const RUN_KEYS: &str = ".trainmeter/keys";
+pub const WRITE_CHECKS: &str = ".trainmeter/checks";
+
+// Within a run's folder.
+pub const RECORDS: &str = "records";
+/// The files that were in the folder before our first record.
+pub const FOREIGN_FILES: &str = "records/foreign.json";
+pub const RESULT: &str = "result/result.json";
+pub const MANIFEST: &str = "manifest.json";
+
+pub fn open_marker(id: &str) -> String {
+    format!("{OPEN_RUNS}/{id}")
+}
+
+/// Our name for a file whose usual one is taken by somebody else's.
+pub fn beside_foreign(path: &str) -> String {
+    match path.rsplit_once('.') {
+        Some((stem, extension)) => format!("{stem}.trainmeter.{extension}"),
+        None => format!("{path}.trainmeter"),
+    }
+}

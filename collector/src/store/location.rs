@@ -1,0 +1,86 @@
+//! Where a store is: a path, `file://` or `s3://bucket/prefix`.
+
+use object_store::path::Path as Key;
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Location {
+    Directory(PathBuf),
+    S3 { bucket: String, prefix: Key },
+}
+
+impl Location {
+    /// The same place, whatever the working directory becomes.
+    pub fn absolute(&self) -> Self {
+        match self {
+            Self::Directory(path) => {
+                Self::Directory(std::path::absolute(path).unwrap_or_else(|_| path.clone()))
+            }
+            remote => remote.clone(),
+        }
+    }
+}
+
+impl FromStr for Location {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let Some((scheme, rest)) = text.split_once("://") else {
+            // The shell leaves `--store=~/runs` as it is.
+            return match (text.strip_prefix("~/"), std::env::home_dir()) {
+                _ if text.is_empty() => Err("a store cannot be an empty path".into()),
+                _ if text.starts_with("s3:") => Err("expected s3://BUCKET/PREFIX".into()),
+                (Some(below), Some(home)) => Ok(Self::Directory(home.join(below))),
+                _ => Ok(Self::Directory(text.into())),
+            };
+        };
+        match scheme.to_ascii_lowercase().as_str() {
+            "file" => {
+                let path = url::Url::parse(text).ok().and_then(|url| url.to_file_path().ok());
+                path.map(Self::Directory).ok_or_else(|| "expected file:///ABSOLUTE/PATH".into())
+            }
+            "s3" => {
+                let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+                if bucket.is_empty()
+                    || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+                {
+                    return Err(
+                        "expected s3://BUCKET/PREFIX; keys and the endpoint go in the AWS_* variables".into(),
+                    );
+                }
+                let prefix = Key::parse(prefix.trim_matches('/')).map_err(|error| error.to_string())?;
+                let bucket = bucket.to_owned();
+                Ok(Self::S3 { bucket, prefix })
+            }
+            _ => Err("a store is a path, file:///PATH or s3://BUCKET/PREFIX".into()),
+        }
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Directory(path) => write!(formatter, "{}", path.display()),
+            Self::S3 { bucket, prefix } if prefix.as_ref().is_empty() => write!(formatter, "s3://{bucket}"),
+            Self::S3 { bucket, prefix } => write!(formatter, "s3://{bucket}/{prefix}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_the_three_forms_and_nothing_else() {
+        let read = |text: &str| text.parse::<Location>().map(|location| location.to_string());
+        assert_eq!(read("my runs").as_deref(), Ok("my runs"));
+        assert_eq!(read("file:///mnt/my%20runs").as_deref(), Ok("/mnt/my runs"));
+        assert_eq!(read("s3://bucket/a/b/").as_deref(), Ok("s3://bucket/a/b"));
+        for wrong in ["", "gs://b", "s3://", "s3:/b", "s3://k:s@b", "s3://b/../x", "file://relative/x"] {
+            assert!(read(wrong).is_err(), "{wrong}");
+        }
+    }
+}

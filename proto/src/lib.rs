@@ -1,0 +1,66 @@
+//! The contract between agents, collectors and stores: the generated code of
+//! `trainmeter/v1/*.proto`, and the rules for names that both sides apply.
+
+pub mod json;
+pub mod names;
+
+#[allow(clippy::large_enum_variant)]
+mod generated {
+    tonic::include_proto!("trainmeter.v1");
+}
+
+pub use generated::*;
+pub use payload::Kind;
+
+use prost::Message;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+/// The compiled `.proto` files, for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The wall clock, as records carry it.
+pub fn now_unix_ns() -> i64 {
+    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
+    since_epoch.map_or(0, |elapsed| elapsed.as_nanos() as i64)
+}
+
+impl Kind {
+    pub fn into_payload_bytes(self) -> Vec<u8> {
+        Payload { kind: Some(self) }.encode_to_vec()
+    }
+}
+
+impl Record {
+    /// What the record says, or `None` if it is newer than this program.
+    pub fn kind(&self) -> Option<Kind> {
+        Payload::decode(&self.payload[..]).ok()?.kind
+    }
+}
+
+impl Sample {
+    pub fn of(subject: impl Into<String>) -> Self {
+        Self { subject: subject.into(), ..Self::default() }
+    }
+
+    pub fn add(&mut self, metric: Metric, value: i64) {
+        self.metrics.push(metric.into());
+        self.values.push(value);
+    }
+
+    /// The readings whose metric this program knows.
+    pub fn readings(&self) -> impl Iterator<Item = (Metric, i64)> {
+        let pairs = self.metrics.iter().zip(&self.values);
+        pairs.filter_map(|(&metric, &value)| Some((Metric::try_from(metric).ok()?, value)))
+    }
+
+    pub fn get(&self, metric: Metric) -> Option<i64> {
+        let index = self.metrics.iter().position(|&m| m == i32::from(metric))?;
+        self.values.get(index).copied()
+    }
+}
+
+impl Figure {
+    pub fn new(unit: Unit, scope: Scope, value: f64, resolution: f64) -> Self {
+        Self { unit: unit.into(), scope: scope.into(), value, resolution }
+    }
+}
