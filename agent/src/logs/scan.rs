@@ -14,8 +14,9 @@ pub struct Number {
 }
 
 impl Number {
+    /// Small enough that sums and differences of counts cannot overflow.
     pub fn count(self) -> i64 {
-        self.value as i64
+        self.value.round().clamp(-1e15, 1e15) as i64
     }
 
     pub fn times(self, factor: f64) -> Self {

@@ -2,14 +2,15 @@
 
 use super::tail::Tail;
 use crate::delivery::Spool;
-use crate::logs::{Pattern, Reader};
+use crate::logs::{Observation, Pattern, Reader};
 use crate::stop::{Stop, Woken};
 use crate::user::{self, Topic};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use trainmeter_proto::Kind;
 use trainmeter_supervisor::monotonic_ns;
@@ -18,23 +19,60 @@ use trainmeter_supervisor::monotonic_ns;
 const READ_INTERVAL: Duration = Duration::from_millis(50);
 const SEARCH_INTERVAL: Duration = Duration::from_millis(500);
 const MOST_FILES: usize = 256;
-const FINGERPRINT_BYTES: usize = 256;
+const FINGERPRINT_BYTES: u64 = 4096;
 
 /// Device and inode, which a log keeps when it is renamed.
 type FileId = (u64, u64);
 
-struct Followed {
-    path: PathBuf,
-    tail: Tail,
-    reader: Reader,
-    /// For a file that was there before the job: its last bytes then, and where they began.
-    old_end: Option<(File, u64, Vec<u8>)>,
+/// What an earlier job left in a file, which is not this job's.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Leftover {
+    id: FileId,
+    length: u64,
+    changed_ns: i64,
+    /// Of its last bytes, to tell a file that was appended to from one that was written anew.
+    checksum: Option<u32>,
+}
+
+fn matching(globs: &[String]) -> impl Iterator<Item = (PathBuf, FileId, Metadata)> {
+    let paths = globs.iter().filter_map(|pattern| glob::glob(pattern).ok()).flatten().flatten();
+    paths.filter_map(|path| {
+        let metadata = fs::metadata(&path).ok().filter(Metadata::is_file)?;
+        Some((path, (metadata.dev(), metadata.ino()), metadata))
+    })
+}
+
+fn changed_ns(metadata: &Metadata) -> i64 {
+    metadata.ctime() * 1_000_000_000 + metadata.ctime_nsec()
+}
+
+fn checksum(file: &File, end: u64) -> Option<u32> {
+    let mut bytes = vec![0; end.min(FINGERPRINT_BYTES) as usize];
+    file.read_exact_at(&mut bytes, end.saturating_sub(FINGERPRINT_BYTES)).ok()?;
+    Some(crc32fast::hash(&bytes))
+}
+
+/// Call it before the job starts.
+pub fn leftovers(globs: &[String]) -> Vec<Leftover> {
+    let describe = |(path, id, metadata): (PathBuf, FileId, Metadata)| Leftover {
+        id,
+        length: metadata.len(),
+        changed_ns: changed_ns(&metadata),
+        checksum: File::open(path).ok().and_then(|file| checksum(&file, metadata.len())),
+    };
+    matching(globs).map(describe).collect()
 }
 
 pub struct Follower {
     pub globs: Vec<String>,
     pub pattern: Option<Pattern>,
-    pub job_started_unix_ns: i64,
+    pub leftovers: Vec<Leftover>,
+}
+
+struct Followed {
+    path: PathBuf,
+    tail: Tail,
+    reader: Reader,
 }
 
 impl Follower {
@@ -46,80 +84,51 @@ impl Follower {
                 self.search(&mut files);
                 next_search = Instant::now() + SEARCH_INTERVAL;
             }
-            files.values_mut().for_each(|file| file.read(spool));
+            for Followed { path, tail, reader } in files.values_mut() {
+                let now_ns = monotonic_ns();
+                tail.read(|bytes| record(spool, path, |found| reader.push(0, bytes, now_ns, found)));
+            }
             if stopping {
                 break;
             }
             stopping = stop.wait(None, READ_INTERVAL) == Woken::Stop;
         }
         if files.is_empty() {
-            let message = format!("--follow {} matched no file", self.globs.join(" "));
+            let message = format!("--follow {} matched no file that the job wrote", self.globs.join(" "));
             user::warn_once(Topic::Follow, &message);
         }
-        for file in files.into_values() {
-            let mut found = Vec::new();
-            file.reader.finish(&mut found);
-            spool.record_all(found.into_iter().map(|found| with_origin(found, &file.path)));
+        for Followed { path, reader, .. } in files.into_values() {
+            record(spool, &path, |found| reader.finish(found));
         }
     }
 
     fn search(&self, files: &mut BTreeMap<FileId, Followed>) {
-        let paths = self.globs.iter().filter_map(|pattern| glob::glob(pattern).ok()).flatten().flatten();
-        for path in paths {
-            let Ok(metadata) = fs::metadata(&path) else {
-                continue;
-            };
-            let id = (metadata.dev(), metadata.ino());
-            if metadata.is_file() && !files.contains_key(&id) && files.len() < MOST_FILES {
-                let changed_ns = metadata.mtime() * 1_000_000_000 + metadata.mtime_nsec();
-                let born =
-                    metadata.created().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
-                // File times lag the clock by up to a tick.
-                let tick_ns = 10_000_000;
-                let is_old = born.map_or(changed_ns, |born| born.as_nanos() as i64)
-                    < self.job_started_unix_ns - tick_ns;
-                files.extend(self.open(path, is_old.then_some(metadata.len())).map(|file| (id, file)));
+        for (path, id, metadata) in matching(&self.globs) {
+            let leftover = self.leftovers.iter().find(|leftover| leftover.id == id);
+            let is_untouched = leftover
+                .is_some_and(|old| (old.length, old.changed_ns) == (metadata.len(), changed_ns(&metadata)));
+            if !is_untouched && !files.contains_key(&id) && files.len() < MOST_FILES {
+                files.extend(self.open(path, leftover).map(|file| (id, file)));
             }
         }
     }
 
-    /// What an earlier job left in the file is not this job's.
-    fn open(&self, path: PathBuf, old_bytes: Option<u64>) -> Option<Followed> {
+    fn open(&self, path: PathBuf, leftover: Option<&Leftover>) -> Option<Followed> {
         let mut file = File::open(&path).ok()?;
-        file.seek(SeekFrom::Start(old_bytes.unwrap_or(0))).ok()?;
-        let old_end = old_bytes.and_then(|length| {
-            let start = length.saturating_sub(FINGERPRINT_BYTES as u64);
-            let mut bytes = vec![0; (length - start) as usize];
-            file.read_exact_at(&mut bytes, start).ok()?;
-            Some((file.try_clone().ok()?, start, bytes))
-        });
-        Some(Followed { path, tail: Tail::new(file), reader: Reader::new(self.pattern.clone()), old_end })
-    }
-}
-
-impl Followed {
-    fn read(&mut self, spool: &Spool) {
-        // The job may have written the file anew, and past its old length, since we last looked.
-        let rewritten = |(file, start, old): &mut (File, u64, Vec<u8>)| {
-            let mut now = vec![0; old.len()];
-            file.read_exact_at(&mut now, *start).is_err() || now != *old
-        };
-        if self.old_end.take_if(rewritten).is_some() {
-            self.tail.rewind();
-        }
-        let now_ns = monotonic_ns();
-        self.tail.read(|bytes| {
-            let mut found = Vec::new();
-            self.reader.push(0, bytes, now_ns, &mut found);
-            spool.record_all(found.into_iter().map(|found| with_origin(found, &self.path)));
-        });
+        let still_there = leftover.filter(|old| checksum(&file, old.length) == old.checksum);
+        file.seek(SeekFrom::Start(still_there.map_or(0, |old| old.length))).ok()?;
+        Some(Followed { path, tail: Tail::new(file), reader: Reader::new(self.pattern.clone()) })
     }
 }
 
 /// Each file is a voice of its own, as each rank is.
-fn with_origin((at_ns, mut kind): (i64, Kind), path: &std::path::Path) -> (i64, Kind) {
-    if let Kind::Step(step) = &mut kind {
-        step.origin = format!("{} {}", path.display(), step.origin).trim_end().to_owned();
+fn record(spool: &Spool, path: &Path, read: impl FnOnce(&mut Vec<Observation>)) {
+    let mut found = Vec::new();
+    read(&mut found);
+    for (_, kind) in &mut found {
+        if let Kind::Step(step) = kind {
+            step.origin = format!("{} {}", path.display(), step.origin).trim_end().to_owned();
+        }
     }
-    (at_ns, kind)
+    spool.record_all(found);
 }

@@ -2,7 +2,7 @@
 //! probe say into records, and sees them delivered.
 
 mod events;
-mod follow;
+pub(crate) mod follow;
 mod output;
 mod redact;
 mod result_file;
@@ -36,6 +36,8 @@ const LONGEST_LAST_SAMPLE: Duration = Duration::from_secs(2);
 /// Kept back from the flush timeout, to say how things stand.
 const LAST_WORDS: Duration = Duration::from_millis(300);
 
+type Sampler = Box<dyn FnOnce(&Spool, &Stop) + Send>;
+
 /// Runs as the supervisor's helper, until the job has ended and its records are
 /// delivered or out of time.
 pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'static) -> anyhow::Result<()> {
@@ -61,7 +63,7 @@ pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'stat
     let last_sample_time = LONGEST_LAST_SAMPLE.min(flush_timeout / 2);
     // Every sampler holds a sender, so the channel closes when all have finished.
     let (sampling, samplers_done) = mpsc::channel::<()>();
-    let sampler = |work: Box<dyn FnOnce(&Spool, &Stop) + Send>| {
+    let sampler = |work: Sampler| {
         let (spool, stop, sampling) = (spool.clone(), stop.clone(), sampling.clone());
         thread::spawn(move || {
             work(&spool, &stop);
@@ -77,7 +79,11 @@ pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'stat
         let follower = follow::Follower {
             globs: options.follow.clone(),
             pattern: options.description.pattern.clone(),
-            job_started_unix_ns: briefing.started_unix_ns,
+            // After a restart, what the last recorder read must not be read again.
+            leftovers: match unheard_since_ns {
+                Some(_) => follow::leftovers(&options.follow),
+                None => briefing.leftovers.clone(),
+            },
         };
         sampler(Box::new(|spool, stop| follower.run(spool, stop)));
     }

@@ -128,6 +128,7 @@ pub fn redact(
         |word: &String| word.starts_with('-') && !word.contains(['=', ' ']) && is_secret_name(word);
     let follows_secret_flag =
         |index: usize| index > 0 && is_secret_flag(&command[index - 1]) && !command[index].starts_with("--");
+    let follows_shell_flag = |index: usize| index > 0 && ["-c", "-lc", "-ec"].contains(&&*command[index - 1]);
     let secret_variables = environment.iter().filter(|(name, _)| is_secret_name(name));
     let secret_arguments = (0..command.len()).filter(|&index| follows_secret_flag(index));
     let mut known: Vec<&String> = secret_variables.map(|(_, value)| value).collect();
@@ -139,6 +140,7 @@ pub fn redact(
     let words = command.iter().enumerate().map_while(|(index, word)| {
         let word = match word.split_once('=') {
             _ if follows_secret_flag(index) => REDACTED.to_owned(),
+            _ if follows_shell_flag(index) => scrub(word, &known),
             // As a whole argument, the value may hold spaces and quotes.
             Some((name, _)) if !name.contains([' ', '/', '{']) && is_secret_name(name) => {
                 format!("{name}={REDACTED}")

@@ -19,16 +19,12 @@ impl Tail {
         Self { file, offset }
     }
 
-    pub fn rewind(&mut self) {
-        self.offset = 0;
-    }
-
     /// Passes on what the file holds now. A file that has shrunk was written
     /// anew, and is read from its start.
     pub fn read(&mut self, mut consume: impl FnMut(&[u8])) {
         let length = self.file.metadata().map_or(0, |metadata| metadata.len());
         if length < self.offset {
-            self.rewind();
+            self.offset = 0;
             consume(b"\n");
         }
         while self.offset < length {

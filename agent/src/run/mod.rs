@@ -6,6 +6,7 @@ mod options;
 pub use options::{Description, RunOptions};
 
 use crate::delivery::CollectorUrl;
+use crate::recorder::follow;
 use crate::user::{self, Topic};
 use identity::Identity;
 use serde::{Deserialize, Serialize};
@@ -42,6 +43,7 @@ pub(crate) struct Briefing {
     pub attempt: u64,
     pub supervisor_pid: u32,
     pub started_unix_ns: i64,
+    pub leftovers: Vec<follow::Leftover>,
     pub helper: Vec<OsString>,
     pub command: Vec<String>,
     pub environment: BTreeMap<String, String>,
@@ -81,6 +83,7 @@ pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
 
     let flush_timeout = options.flush_timeout;
     let briefing = Briefing {
+        leftovers: follow::leftovers(&options.follow),
         options,
         identity,
         attempt: random_id(),

@@ -79,11 +79,11 @@ impl Curve {
         }
     }
 
-    pub fn from_s(&self) -> f64 {
+    pub fn first_s(&self) -> f64 {
         self.points.first().map_or(0.0, |point| point.at_s)
     }
 
-    pub fn to_s(&self) -> f64 {
+    pub fn last_s(&self) -> f64 {
         self.points.last().map_or(0.0, |point| point.at_s)
     }
 

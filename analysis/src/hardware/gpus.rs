@@ -142,8 +142,8 @@ impl Gpus {
             gpu.watches.len() - 1
         });
         let watch = &mut gpu.watches[position];
-        let is_first = watch.curve.to_s() == 0.0;
-        let elapsed_s = if is_first { 0.0 } else { at_s - watch.curve.to_s() };
+        let is_first = watch.curve.last_s() == 0.0;
+        let elapsed_s = if is_first { 0.0 } else { at_s - watch.curve.last_s() };
         let owner = &attempts[watch.attempt];
         let owner_is_gone = owner.exit.is_some() || elapsed_s > PATIENCE_S + owner.interval_s();
         if (!is_first && elapsed_s <= 0.0) || (watch.attempt != index && !owner_is_gone) {
@@ -252,8 +252,8 @@ impl Gpu {
         for Watch { first_attempt, attempt, curve } in &self.watches {
             let (first, last) = (&attempts[*first_attempt], &attempts[*attempt]);
             let end_s = last.last_s().min(run_last_s);
-            let late_s = curve.from_s() - first.started_s;
-            let short_s = end_s - curve.to_s();
+            let late_s = curve.first_s() - first.started_s;
+            let short_s = end_s - curve.last_s();
             let allowed_late_s = LONGEST_START_S.min((end_s - first.started_s) / 4.0).max(1.0);
             if late_s > allowed_late_s
                 || short_s > 2.0 * last.interval_s() + 0.5

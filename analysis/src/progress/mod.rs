@@ -144,16 +144,14 @@ impl Progress {
         for track in &mut self.tracks {
             let attempt = &attempts[track.attempt];
             track.flush(&mut |row, at_s| emit(row, at_s, attempt, sink));
-            // A framework can name a plain bar as its own only after the bar has begun.
-            let is_claim = |((_, kind, _), value): &(&(String, FactKind, String), &Value)| {
-                *kind == FactKind::TrainingBar
-                    && matches!(value, Value::Text(series) if *series == track.series)
-            };
-            if let Some(((source, ..), _)) =
-                self.facts.iter().find(is_claim).filter(|_| track.source == "tqdm")
-            {
-                track.source.clone_from(source);
-            }
+        }
+        // A framework can say which plain bar is its training only after that
+        // has begun. Its other bars evaluate and predict.
+        let claim = self.facts.iter().find(|((_, kind, _), _)| *kind == FactKind::TrainingBar);
+        if let Some(((source, ..), Value::Text(series))) = claim {
+            self.tracks.retain(|track| track.source != "tqdm" || track.series == *series);
+            let claimed = self.tracks.iter_mut().filter(|track| track.source == "tqdm");
+            claimed.for_each(|track| track.source.clone_from(source));
         }
     }
 

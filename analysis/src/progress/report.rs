@@ -261,7 +261,7 @@ impl Progress {
         let last = track.and_then(|track| Some((track, track.seen.last.as_ref()?)));
         // An epoch's total is not the run's, and the last few steps may have no line.
         let shortfall = last.filter(|(_, step)| step.epoch.is_none()).and_then(|(track, step)| {
-            let slack = if step.elapsed_s.is_some() { 2 } else { 1 } * track.seen.stride;
+            let slack = track.seen.stride.saturating_mul(if step.elapsed_s.is_some() { 2 } else { 1 });
             Some((
                 track.attempt,
                 step.step,
@@ -292,19 +292,27 @@ fn is_kubebench_key(name: &str) -> bool {
 }
 
 fn describe_steps(source: &Source<'_>, voice: &Voice<'_>, span: Option<(f64, f64)>, report: &mut Report) {
-    let account = goodput::account(voice, span);
+    // A lone report does not say what came before the steps that it covers.
+    let is_lone = voice.tracks.iter().map(|track| track.seen.lines).sum::<u64>() == 1;
+    let mut account = goodput::account(voice, span.filter(|_| !is_lone));
+    // The share of the run that the kept steps would take at the steady speed. Far above 1, the log was replayed.
+    let share = source.rates.get(&STEPS).zip(span);
+    let share =
+        share.map(|(steps, (started_s, ended_s))| account.kept_steps / steps.rate / (ended_s - started_s));
+    account.goodput.take_if(|goodput| is_lone || (goodput.fraction.is_some() && share > Some(2.0)));
+    let is_placed = account.goodput.as_ref().is_some_and(|goodput| goodput.fraction.is_some());
     let is_measured = !voice.steady.is_empty();
     let counts_steps = voice.tracks.iter().all(|track| track.seen.slot == STEPS);
     let first_step = voice.tracks.iter().find_map(|track| track.seen.first_step);
     let times = voice.steady.iter().filter_map(|interval| Some((interval.step_s?, interval.steps())));
-    let is_placed = account.goodput.as_ref().is_none_or(|goodput| goodput.startup_s.is_some());
+
     let first_step_s = first_step.and_then(|(_, at_s)| at_s).zip(span).filter(|_| is_placed);
     report.steps = Steps {
         first: first_step.map(|(count, _)| count).filter(|_| counts_steps),
         last: voice.segments.last().map(|segment| segment.last().to_count).filter(|_| counts_steps),
         observed: account.observed,
-        warmup: (is_measured && counts_steps).then_some(account.warmup_steps),
-        is_steady: is_measured.then_some(voice.drift.is_none()),
+        warmup: (is_measured && counts_steps && !is_lone).then_some(account.warmup_steps),
+        is_steady: (is_measured && !is_lone).then_some(voice.drift.is_none()),
         time_to_first_step_s: first_step_s
             .map(|(at_s, (started_s, _))| ((at_s - started_s) * 1e3).round() / 1e3),
         time_s: statistics::percentiles(times.collect(), [0.5, 0.9, 0.99]).map(|times| {
@@ -312,15 +320,14 @@ fn describe_steps(source: &Source<'_>, voice: &Voice<'_>, span: Option<(f64, f64
             Percentiles { p50, p90, p99 }
         }),
     };
-    if let (Some(steps), Some((started_s, ended_s)), true) = (source.rates.get(&STEPS), span, is_placed) {
-        let share = account.kept_steps / steps.rate / (ended_s - started_s);
+    if let Some(share) = share.filter(|_| is_placed) {
         for entry in report.throughput.iter_mut().filter(|entry| entry.source == source.name) {
             entry.end_to_end =
                 entry.steady.map(|steady| tidy(steady * share)).filter(|rate| rate.is_finite());
         }
     }
     report.goodput = account.goodput;
-    report.windows = voice.windows();
+    report.windows = if is_placed { voice.windows() } else { Vec::new() };
     let printed =
         ENTRIES.iter().filter(|(slot, ..)| slot.1 == Scope::Device && voice.estimate(*slot).is_some());
     report.printed_per_device = printed.map(|(_, unit, _)| *unit).collect();
@@ -337,7 +344,10 @@ fn describe_steps(source: &Source<'_>, voice: &Voice<'_>, span: Option<(f64, f64
         );
         report.findings.push(Finding::new("not_steady", source.name, message));
     }
-    if voice.includes_pauses && is_measured {
+    if is_lone && is_measured {
+        let message = "the figure rests on a single report, which may include warm-up or evaluation".into();
+        report.findings.push(Finding::new("one_report", source.name, message));
+    } else if voice.includes_pauses && is_measured {
         let message = "evaluation or saving came between nearly all reports, so the figure may include it; report more often".into();
         report.findings.push(Finding::new("includes_evaluation", source.name, message));
     }
@@ -419,7 +429,7 @@ fn explain(report: &Report, voice: Option<&Voice<'_>>, declared: &Declarations, 
         unless_no_rate("the job printed rates and no step times"),
     );
     add("steps.time_to_first_step_s", report.steps.time_to_first_step_s.is_none(), unless_no_rate(unplaced));
-    add("goodput", report.goodput.is_none(), unless_no_rate("the job printed rates and no times"));
+    add("goodput", report.goodput.is_none(), unless_no_rate("the job's reports do not account for its time"));
     add(
         "goodput.fraction",
         report.goodput.as_ref().is_some_and(|goodput| goodput.fraction.is_none()),

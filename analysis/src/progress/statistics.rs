@@ -51,23 +51,35 @@ pub fn warmup(paces: &[f64]) -> usize {
     let Some(typical) = median(paces[paces.len() / 2..].to_vec()) else {
         return 0;
     };
-    let (mut sum, mut squares, mut scores) = (0.0, 0.0, vec![0.0; batches.len()]);
+    // By cut: the variance and the number of the batches that remain.
+    let (mut sum, mut squares, mut remains) = (0.0, 0.0, vec![(0.0, 0.0); batches.len()]);
     for (cut, pace) in batches.iter().enumerate().rev() {
         let (deviation, count) = (pace / typical - 1.0, (batches.len() - cut) as f64);
         (sum, squares) = (sum + deviation, squares + deviation * deviation);
-        scores[cut] = ((squares - sum * sum / count) / count + LEAST_WARMUP * LEAST_WARMUP) / count;
+        remains[cut] = ((squares - sum * sum / count) / count, count);
     }
-    let scores = &scores[..=batches.len() / 2];
-    let best = scores.iter().copied().fold(f64::MAX, f64::min);
-    let cut = scores.iter().position(|&score| score <= best * WARMUP_TOLERANCE).unwrap_or(0);
-    // A cut at the limit means that the speed never settles, which is drift and not warm-up.
-    let cut = if cut + 1 == scores.len() { 0 } else { cut * size };
+    let best_cut = |latest: usize, least_difference: f64| {
+        let scores =
+            remains[..=latest].iter().map(|(variance, count)| (variance + least_difference.powi(2)) / count);
+        let best = scores.clone().fold(f64::MAX, f64::min);
+        scores.into_iter().position(|score| score <= best * WARMUP_TOLERANCE).unwrap_or(0)
+    };
+    let limit = batches.len() / 2;
+    let cut = match best_cut(limit, LEAST_WARMUP) {
+        // The speed never settles, which is drift and not warm-up.
+        cut if cut == limit => 0,
+        // A warm-up that is really there is followed a little further, to where it fades.
+        cut => best_cut(limit.min(cut + cut / 2), LEAST_WARMUP / 10.0) * size,
+    };
 
+    // The last batch that is cut may have ended in ordinary steps.
+    let is_ordinary = |pace: &&f64| (**pace / typical - 1.0).abs() < LEAST_WARMUP / 10.0;
+    let cut = cut - paces[..cut].iter().rev().take(size / 2).take_while(is_ordinary).count();
     let is_outlier = |pace: &&f64| (**pace / typical).max(typical / **pace) > WARMUP_OUTLIER;
     // Compilation can put a slow step after a fast one.
     let early =
         paces.iter().enumerate().skip(cut).take(size).filter(|(_, pace)| cut == 0 && **pace > 3.0 * typical);
-    let cut = early.last().map_or(cut, |(index, _)| index + 1);
+    let cut = early.max_by_key(|(index, _)| *index).map_or(cut, |(index, _)| index + 1);
     (cut + paces[cut..].iter().take_while(is_outlier).count()).min(paces.len() / 2)
 }
 

@@ -8,6 +8,9 @@ const JUMP_STRIDES: f64 = 10.0;
 /// Past this share, the pauses cannot be told from the training around them.
 const MOST_PAUSED: f64 = 0.75;
 
+/// Below this, the delays of the agent itself would show in anything timed by arrival.
+pub const SHORTEST_ARRIVAL_SPAN_S: f64 = 0.1;
+
 pub struct Timeline {
     pub intervals: Vec<Interval>,
     /// How many of them have been marked.
@@ -132,7 +135,7 @@ fn forget_wall_if_it_disagrees(intervals: &mut [Interval]) {
     let later = || intervals.iter().filter(|interval| !interval.begins_segment);
     let own_s: f64 = later().filter(|interval| !interval.after_pause).map(|interval| interval.own_s).sum();
     let wall_s: Option<f64> = later().map(|interval| interval.wall_s).sum();
-    if wall_s.is_none_or(|wall_s| own_s > 1.5 * wall_s) {
+    if wall_s.is_none_or(|wall_s| own_s > 1.5 * wall_s || wall_s < SHORTEST_ARRIVAL_SPAN_S) {
         for interval in intervals {
             (interval.at_s, interval.wall_s) = (None, None);
         }

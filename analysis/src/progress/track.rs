@@ -3,16 +3,19 @@
 use super::StepRow;
 use super::counter::{Begins, Counter, Line};
 use super::interval::{Interval, STEPS, Slot};
-use super::timeline::Timeline;
+use super::timeline::{SHORTEST_ARRIVAL_SPAN_S, Timeline};
 use super::timer::{ClockTimer, PrintedTimer, Timed};
 use crate::attempt::Attempt;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use trainmeter_proto::{Averaging, Step, Unit};
 
 /// How far arrival times may differ from a bar's own figures and still refine them.
 const AGREEMENT: f64 = 0.15;
-/// Below this, the delays of the agent itself would show in a rate timed by arrival.
-const SHORTEST_ARRIVAL_SPAN_S: f64 = 0.1;
+// No job goes beyond these, and no sum of such numbers overflows.
+const STEP_NUMBERS: Range<i64> = -1..1 << 44;
+const SPEEDS: Range<f64> = 1e-12..1e18;
+const AMOUNTS: Range<f64> = 0.0..1e18;
 const MOST_METRICS: usize = 256;
 
 type EmitRow<'e> = dyn FnMut(&StepRow, Option<f64>) + 'e;
@@ -81,7 +84,14 @@ impl Track {
     }
 
     pub fn push(&mut self, mut step: Step, arrived_s: f64, emit: &mut EmitRow<'_>) {
-        step.figures.retain(|figure| figure.value.is_finite() && figure.value > 0.0);
+        if !STEP_NUMBERS.contains(&step.step) {
+            return;
+        }
+        step.mean_steps.take_if(|steps| !STEP_NUMBERS.contains(steps));
+        step.figures.retain(|figure| SPEEDS.contains(&figure.value) && AMOUNTS.contains(&figure.resolution));
+        for amount in [&mut step.unix_time_s, &mut step.elapsed_s, &mut step.samples, &mut step.tokens] {
+            amount.take_if(|amount| !AMOUNTS.contains(amount));
+        }
         let arrived_s = self.seen.started_s.map(|_| arrived_s);
         self.counter.push(step, arrived_s, &mut |line| self.seen.take(line, emit));
     }
@@ -208,11 +218,12 @@ impl Seen {
 
     /// The best timing there is, and how far rounding alone may put its rate out.
     pub fn timeline(&self) -> (&Timeline, f64) {
+        // Pauses count here, since a printed mean may smear one over the steps after it.
         let pace = |timeline: &Timeline| {
-            let amounts = timeline.intervals.iter().filter_map(|interval| interval.amounts.lead());
-            let (work, seconds) =
-                amounts.fold((0.0, 0.0), |sum, amount| (sum.0 + amount.work, sum.1 + amount.seconds));
-            (seconds / work, seconds)
+            let timed = timeline.intervals.iter().filter(|interval| interval.own_s > 0.0);
+            let (steps, seconds) =
+                timed.fold((0.0, 0.0), |sum, interval| (sum.0 + interval.steps(), sum.1 + interval.own_s));
+            (seconds / steps, seconds)
         };
         let ((printed, _), (arrived, span_s)) = (pace(&self.printed.1), pace(&self.arrival.1));
         let agrees = printed.is_nan() || (arrived / printed - 1.0).abs() <= AGREEMENT + self.rounding;

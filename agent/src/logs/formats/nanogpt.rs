@@ -31,7 +31,7 @@ fn read(line: &str, found: &mut Found<'_>) {
     if let (Some((number, total)), Some(mean)) = (counter(line, "step"), milliseconds("step_avg")) {
         // Early versions leave ten steps out of the mean; the total time tells how many it covers.
         let taken = milliseconds("train_time");
-        let covered = taken.map_or(number, |taken| (taken.value / mean.value).round() as i64);
+        let covered = taken.map_or(number, |taken| taken.times(1.0 / mean.value).count());
         let covered =
             if (number - covered - 10).abs() < (number - covered).abs() { number - 10 } else { number };
         let mean = taken.map_or(mean, |taken| taken.times(1.0 / covered as f64));

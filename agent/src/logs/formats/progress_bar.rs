@@ -27,9 +27,9 @@ static TQDM: LazyLock<Regex> = LazyLock::new(|| {
         .expect("a valid pattern")
 });
 
+/// In a narrow terminal, the time that is left moves to a line of its own.
 static RICH: LazyLock<Regex> = LazyLock::new(|| {
-    let pattern =
-        r"[━╸╺ ]+ (?<done>[0-9]+)/(?<total>[0-9]+|--) +(?<elapsed>[0-9]+:[0-9:]+) • [0-9:-]+ +(?<rest>.*)";
+    let pattern = r"[━╸╺ ]+ (?<done>[0-9]+)/(?<total>[0-9]+|--) +(?<elapsed>[0-9]+:[0-9:]+)[ •]+(?:[0-9-]+:[0-9:-]+ +)?(?<rest>.*)";
     Regex::new(pattern).expect("a valid pattern")
 });
 
@@ -45,14 +45,14 @@ fn scaled(text: &str) -> Option<(Number, &str)> {
 
 /// The draws in a line: one, or several where the carriage returns were lost.
 pub fn draws(line: &str) -> impl Iterator<Item = Draw<'_>> {
-    let is_rich = line.contains(" • ");
+    let is_rich = line.contains(['━', '•']);
     let mut label_start = 0;
     let syntax = if is_rich { &RICH } else { &TQDM };
     syntax.captures_iter(line).filter_map(move |found| {
         let whole = found.get_match();
         let label = line[label_start..whole.start()].trim_matches([' ', ':']);
         label_start = whole.end();
-        let count = |name| Some(scaled(found.name(name)?.as_str())?.0.value.round() as i64);
+        let count = |name| Some(scaled(found.name(name)?.as_str())?.0.count());
         let sexagesimal = |seconds: f64, part: &str| Some(seconds * 60.0 + part.parse::<f64>().ok()?);
 
         let rest = found.name("rest").map_or("", |rest| rest.as_str().trim_start_matches([',', ' ']));

@@ -100,7 +100,7 @@ fn role(draw: &Draw<'_>) -> Role {
         return Role::Pause;
     }
     let says_training = words().any(|word| word.starts_with("train") || word == "epoch");
-    let counts_epochs = words().last().is_some_and(|word| word.starts_with("epoch"))
+    let counts_epochs = words().next_back().is_some_and(|word| word.starts_with("epoch"))
         && !label.contains(|c: char| c.is_ascii_digit());
     match draw.unit.to_lowercase().trim_end_matches("es").trim_end_matches('s') {
         "epoch" => Role::Nothing,
@@ -174,11 +174,7 @@ impl Bars {
         found.memory.outer_bar = outer.map(|bar| bar.series.clone());
 
         let is_lightning = self.lightning && draw.label.starts_with("Epoch ");
-        let averaging = match is_lightning {
-            _ if draw.is_rich => Averaging::Recent,
-            true => Averaging::Running,
-            false => Averaging::Smoothed,
-        };
+        let averaging = if is_lightning { Averaging::Running } else { Averaging::Smoothed };
         let figure = draw.speed.map(|speed| match (unit, draw.inverse) {
             (StepsPerS, true) => speed.step_time(),
             (StepsPerS, false) => speed.figure(unit, Job),
@@ -189,6 +185,15 @@ impl Bars {
         let loss = after_any(draw.postfix, &loss_keys).or_else(|| after_any(draw.label, &loss_keys));
         let names_epoch = draw.label.to_lowercase().contains("epoch");
         found.source = if is_lightning { "lightning" } else { ENTRY.name };
+        if is_lightning && draw.is_rich && finished && known.is_none() {
+            // Off a terminal, Rich draws only its last frame: the last epoch's mean.
+            let earlier_epochs = after(draw.label, "Epoch").map_or(0, Number::count);
+            return found.step(Step {
+                averaging: averaging.into(),
+                mean_steps: Some(draw.done),
+                ..step(draw.done.saturating_mul(earlier_epochs.saturating_add(1)), [figure], loss)
+            });
+        }
         found.step(Step {
             series,
             epoch: (pass > 0 || names_epoch).then_some(pass),

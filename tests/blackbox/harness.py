@@ -1,0 +1,183 @@
+"""What every black-box test uses: the real binaries, in a folder of its own."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import unittest
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BINARIES = Path(os.environ.get("TEST_BINARIES", ROOT / "target/debug")).resolve()
+TRAINMETER = str(BINARIES / "trainmeter")
+AGENT = str(BINARIES / "trainmeter-agent")
+TOOLS = Path(os.environ.get("TEST_TOOLS", Path.home() / ".cache/trainmeter-tests"))
+
+# Only ever reached when something is broken.
+PATIENCE_S = 120
+
+
+def tool(path):
+    """A program that tests/install-tools has installed, or else one on the PATH."""
+    return str(TOOLS / path) if (TOOLS / path).exists() else shutil.which(Path(path).name)
+
+
+def tier(name, is_available, needs):
+    return unittest.skipUnless(is_available, f"{name}: it needs {needs}")
+
+
+def succeeds(*command):
+    try:
+        return subprocess.run(command, capture_output=True, check=False).returncode == 0
+    except (OSError, TypeError):
+        return False
+
+
+READERS = tool("readers/bin/python")
+readers = tier("readers", succeeds(READERS, "-c", "import duckdb, pyarrow, tqdm"), "duckdb, pyarrow and tqdm")
+
+
+def python(source):
+    """The argv of a job written in Python."""
+    return [sys.executable, "-c", textwrap.dedent(source)]
+
+
+def stepping(steps, step_s=0.01, first=1, **fields):
+    """A job that reports each step with an exact time, at that pace."""
+    return python(f"""
+        import json, os, time
+        began = time.time()
+        with open(os.environ["TRAINMETER_EVENTS"], "a", buffering=1) as events:
+            for done in range(1, {steps} + 1):
+                due = began + done * {step_s}
+                time.sleep(max(0, due - time.time()))
+                print(json.dumps({{"step": {first} + done - 1, "time": due, **{fields!r}}}), file=events)
+    """)
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return found
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def children(pid, word):
+    """The children of a process that have this word among their arguments."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            parent = int((process / "stat").read_text().rpartition(") ")[2].split()[1])
+            if parent == pid and word.encode() in (process / "cmdline").read_bytes().split(b"\0"):
+                found.append(int(process.name))
+        except OSError:
+            pass
+    return found
+
+
+def warnings(stderr):
+    return [line for line in stderr.decode(errors="replace").splitlines() if "trainmeter: warning:" in line]
+
+
+def rate(result, unit, scope="job"):
+    (entry,) = [entry for entry in result["throughput"] if (entry["unit"], entry["scope"]) == (unit, scope)]
+    return entry
+
+
+def findings(result):
+    return [finding["kind"] for finding in result["findings"]]
+
+
+class Case(unittest.TestCase):
+    maxDiff = None
+
+    def setUp(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="blackbox-"))
+        self.addCleanup(shutil.rmtree, self.folder, ignore_errors=True)
+        (self.folder / "tmp").mkdir()
+        # Nothing of the machine's own launchers, credentials or GPUs gets in.
+        self.env = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(self.folder),
+            "TMPDIR": str(self.folder / "tmp"),
+            "CUDA_VISIBLE_DEVICES": "",
+        }
+
+    def start(self, *command, env=None, **options):
+        env = {name: value for name, value in {**self.env, **(env or {})}.items() if value is not None}
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        process = subprocess.Popen(command, cwd=self.folder, env=env, **{**pipes, **options})
+        self.addCleanup(process.__exit__, None, None, None)
+        self.addCleanup(process.kill)
+        return process
+
+    def finish(self, process, code=0, input=None):
+        stdout, stderr = process.communicate(input, timeout=PATIENCE_S)
+        self.assertEqual(process.returncode, code, (stderr or b"")[-3000:].decode(errors="replace"))
+        return subprocess.CompletedProcess(process.args, code, stdout, stderr)
+
+    def call(self, *command, code=0, input=None, **options):
+        if input is not None:
+            options["stdin"] = subprocess.PIPE
+        return self.finish(self.start(*command, **options), code, input)
+
+    def trainmeter(self, *arguments, **options):
+        return self.call(TRAINMETER, *arguments, **options)
+
+    def measure(self, job, *flags, **options):
+        """Runs a job as the run `it` and returns its result."""
+        self.last = self.trainmeter("run", "--run-id", "it", *flags, "--", *job, **options)
+        return self.result()
+
+    def result(self, run="it"):
+        return json.loads(self.stored(f"{run}/result/result.json"))
+
+    def stored(self, path):
+        return (self.folder / "experiments" / path).read_bytes()
+
+    def only_run(self):
+        (result,) = json.loads(self.trainmeter("list", "--json").stdout)
+        return result
+
+    def wait_for_status(self, status, run="it"):
+        path = self.folder / "experiments" / run / "result/result.json"
+        wait_for(lambda: path.exists() and self.result(run)["status"] == status, f"{run} to be {status}")
+        return self.result(run)
+
+    def collector(self, *flags, port=0):
+        """Starts a collector and returns it and its URL."""
+        log = self.folder / f"collector-{time.monotonic_ns()}.log"
+        with log.open("wb") as stderr:
+            process = self.start(TRAINMETER, "collector", "--listen", f"127.0.0.1:{port}", *flags, stderr=stderr)
+
+        def address():
+            self.assertIsNone(process.poll(), log.read_text())
+            return re.search(r"listening on (\S+)\n", log.read_text())
+
+        return process, f"http://{wait_for(address, 'the collector')[1]}"
+
+    def query(self, sql):
+        """Asks DuckDB, in the store's folder."""
+        script = "import duckdb, json, sys; print(json.dumps(duckdb.sql(sys.argv[1]).fetchall(), default=str))"
+        return json.loads(self.call(READERS, "-c", script, sql).stdout)
+
+    def assert_near(self, found, expected, share):
+        self.assertIsNotNone(found)
+        self.assertLessEqual(abs(found - expected), abs(expected) * share, f"{found} is not {expected}")
+
+    def assert_one_warning(self, stderr, words):
+        self.assertEqual(len(warnings(stderr)), 1, stderr.decode())
+        self.assertIn(words, warnings(stderr)[0])

@@ -1,0 +1,127 @@
+"""Real, unmodified frameworks and launchers on CPUs, each against a clock that the job keeps itself."""
+
+import json
+import re
+import subprocess
+
+from harness import ROOT, TOOLS, TRAINMETER, Case, findings, free_port, rate, tier
+from standin import gpus, uuid
+
+BIN = TOOLS / "frameworks/bin"
+JOBS = ROOT / "tests/blackbox/jobs"
+PYTHON = (BIN / "python", "-B")
+MPIRUN = (BIN / "mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3")
+DDP = JOBS / "ddp.py"
+
+
+def torchrun():
+    return (
+        *PYTHON,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    )
+
+
+@tier("frameworks", (TOOLS / "trainers.done").exists(), "PyTorch and Open MPI, which `tests/run --all` installs")
+class Frameworks(Case):
+    def setUp(self):
+        super().setUp()
+        self.env |= {
+            "PATH": f"{BIN}:{self.env['PATH']}",
+            "HF_HUB_OFFLINE": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMPI_MCA_oob_tcp_if_include": "lo",
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "PYTHONUTF8": "1",
+        }
+
+    def assert_agrees_with_its_clock(self, result, source):
+        clock = json.loads((self.folder / "clock.json").read_text())
+        ends, steps = clock["ends"], result["steps"]
+        trained = [
+            step for step in range(max(steps["warmup"], 1) + 1, len(ends) + 1) if step not in clock["after_evaluation"]
+        ]
+        own = len(trained) / sum(ends[step - 1] - ends[step - 2] for step in trained)
+        entry = rate(result, "steps/s")
+        print(f"{entry['steady'] / own - 1:+.2%}", end=" ", flush=True)
+        self.assert_near(entry["steady"], own, 0.03)
+        self.assertEqual((entry["source"], steps["last"]), (source, len(ends)))
+        self.assertEqual([kind for kind in findings(result) if kind != "not_steady"], [])
+
+    def live_and_from_the_log(self, job, source):
+        self.trainmeter("run", "--quiet", "--", *job, stderr=subprocess.STDOUT)
+        result = self.only_run()
+        self.assertEqual(len(result["attempts"]), 1)
+        self.assert_agrees_with_its_clock(result, source)
+        (log,) = self.folder.glob("experiments/*/output/*.log")
+        self.assert_agrees_with_its_clock(json.loads(self.trainmeter("parse", "--json", log).stdout), source)
+        return result
+
+    def test_hugging_face_trainer(self):
+        result = self.live_and_from_the_log([*PYTHON, JOBS / "hf_trainer.py"], "hf_trainer")
+        samples = rate(result, "samples/s")
+        self.assert_near(samples["steady"], 8 * rate(result, "steps/s")["steady"], 1e-5)
+        self.assertLess(samples["reported"], 0.9 * samples["steady"], "the Trainer's own figure includes evaluation")
+        self.assertGreater(result["goodput"]["evaluation_s"], 0)
+        self.assertLessEqual({"loss", "eval_loss"}, set(result["metrics"]))
+
+    def test_lightning(self):
+        result = self.live_and_from_the_log([*PYTHON, JOBS / "lightning_fit.py", "TQDMProgressBar", "0.5"], "lightning")
+        self.assertGreater(result["goodput"]["evaluation_s"], 0)
+
+    def test_lightning_with_rich_on_a_terminal(self):
+        terminal = "import pty, sys; pty.spawn(sys.argv[1:])"
+        job = [*PYTHON, JOBS / "lightning_fit.py", "RichProgressBar", "0.5"]
+        self.call(*PYTHON, "-c", terminal, TRAINMETER, "run", "--", *job, env={"TERM": "xterm"})
+        self.assert_agrees_with_its_clock(self.only_run(), "lightning")
+
+    def test_lightning_with_rich_in_a_pipe_shows_only_its_last_epoch(self):
+        result = self.measure([*PYTHON, JOBS / "lightning_fit.py", "RichProgressBar", "1.0"])
+        last_epoch = json.loads((self.folder / "clock.json").read_text())["ends"][-120:]
+        self.assert_near(rate(result, "steps/s")["steady"], 119 / (last_epoch[-1] - last_epoch[0]), 0.03)
+        self.assertEqual((findings(result), result["steps"]["last"], result["goodput"]), (["one_report"], 360, None))
+
+    def test_around_torchrun(self):
+        self.live_and_from_the_log([*torchrun(), DDP], "tqdm")
+
+    def test_around_torchrun_with_prefixes(self):
+        self.live_and_from_the_log([*torchrun(), "--tee=3", DDP], "tqdm")
+
+    def test_around_mpirun_with_tags(self):
+        self.live_and_from_the_log([*MPIRUN, "--tag-output", *PYTHON, DDP], "tqdm")
+
+    def assert_ranks_joined(self, members):
+        result = self.only_run()
+        self.assertEqual(sorted(attempt["member"] for attempt in result["attempts"]), members)
+        self.assertEqual((result["status"], result["completeness"]["agents_expected"]), ("succeeded", len(members)))
+        self.assert_agrees_with_its_clock(result, "tqdm")
+
+    def test_under_torchrun(self):
+        self.call(*torchrun(), "--no-python", TRAINMETER, "run", "--", *PYTHON, DDP)
+        self.assert_ranks_joined(["worker-0", "worker-1"])
+
+    def test_under_mpirun(self):
+        self.call(*MPIRUN, TRAINMETER, "run", "--", *PYTHON, DDP)
+        self.assert_ranks_joined(["worker-0", "worker-1", "worker-2"])
+
+    def test_around_and_under_mpirun(self):
+        self.trainmeter("run", "--", *MPIRUN, TRAINMETER, "run", "--", *PYTHON, DDP)
+        self.assert_ranks_joined(["launcher-0", "worker-0", "worker-1", "worker-2"])
+
+    def test_a_crash_hidden_by_tee(self):
+        result = self.measure(["bash", "-c", '"$@" | tee log', "bash", *torchrun(), DDP, "crash"])
+        (finding,) = [finding for finding in result["findings"] if finding["kind"] == "ended_early"]
+        self.assertRegex(finding["message"], r"stopped at step (39|40) of 300 and crashed with .*RuntimeError")
+
+    def test_the_real_gpu_check_tells_right_from_wrong(self):
+        """On stand-ins: this nvidia-smi agrees with the stand-in NVML in all but the temperature."""
+        row = f"{uuid(0)}, NVIDIA H100 80GB HBM3, 550.54.15, 300.00, 90, 30720, 80, 1755"
+        (self.folder / "nvidia-smi").write_text(f"#!/bin/sh\necho '{row}'\n")
+        (self.folder / "nvidia-smi").chmod(0o755)
+        check = [*PYTHON, ROOT / "tests/real-gpu.py", "--binary", TRAINMETER, "--device", "cpu", "--seconds", "3"]
+        stdout = self.call(*check, env={**gpus(), "PATH": f"{self.folder}:{self.env['PATH']}"}, code=1).stdout.decode()
+        self.assertEqual(re.findall(r"(?m)^WRONG (?!overhead)(\w+ \w+)", stdout), ["peak temperature"], stdout)
+        self.assertRegex(stdout, r"overhead, % +-?\d")

@@ -1,0 +1,267 @@
+"""Throughput from logs, saved and live."""
+
+import gzip
+import json
+import re
+
+from harness import READERS, ROOT, Case, findings, python, rate, readers, stepping
+
+LOGS = ROOT / "tests/fixtures/logs"
+EXPECTED = json.loads((LOGS / "expected.json").read_text())
+STAMP = b"2026-03-02T10:00:01.123456789Z "
+
+
+def fixture(name):
+    return (LOGS / f"{name}.log").read_bytes()
+
+
+def prefixed(*prefixes):
+    """Every line from each of several ranks, in turn."""
+    return lambda log: b"".join(prefix + line + b"\n" for line in log.split(b"\n")[:-1] for prefix in prefixes)
+
+
+def in_cri_parts(log):
+    def records(line):
+        cut = len(line.decode()[: len(line.decode()) // 2].encode())
+        cut = cut if b"\x1b" not in line else 0
+        return (
+            STAMP
+            + b"stdout P "
+            + line[:cut]
+            + b"\n"
+            + STAMP
+            + b"stderr F noise\n"
+            + STAMP
+            + b"stdout F "
+            + line[cut:]
+            + b"\n"
+        )
+
+    return b"".join(map(records, log.split(b"\n")[:-1]))
+
+
+def with_tags_in_mid_line(log):
+    def chunks(line):
+        head, space, tail = line.rpartition(b" ")
+        return b"[1,0]<stdout>:" + head + b"[1,1]<stderr>:noise 12\n[1,0]<stdout>:" + space + tail + b"\n"
+
+    return b"".join(map(chunks, log.split(b"\n")[:-1]))
+
+
+DISGUISES = {
+    "mpirun": prefixed(b"[1,0]<stdout>:", b"[1,1]<stdout>:"),
+    "mpirun with timestamps": prefixed(b"Mon Mar  2 10:00:01 2026[1,5]<stdout>:"),
+    "mpirun, mid-line": with_tags_in_mid_line,
+    "torchrun": prefixed(b"[default0]:", b"[default1]:[rank1]:"),
+    "srun": prefixed(b" 7: ", b"12: "),
+    "pdsh": prefixed(b"node-4: ", b"10.0.0.5: "),
+    "ray": prefixed(b"\x1b[36m(RayTrainWorker pid=41, ip=10.0.0.9)\x1b[0m "),
+    "kubectl": prefixed(b"[pod/a-0/main] " + STAMP, b"[pod/a-1/main] " + STAMP),
+    "cri": in_cri_parts,
+    "kubebench": prefixed(b"INFO|2026-03-02T10:00:01|/opt/runner.py|27| "),
+    "a stack": prefixed(STAMP + b"stdout F [1,0]<stdout>: 3: [rank3]:"),
+    "crlf and a bom": lambda log: b"\xef\xbb\xbf" + log.replace(b"\n", b"\r\n"),
+    "invalid utf-8": lambda log: log.replace(b"\n", b"\n\xff\xfe\x00 junk\n"),
+    "colours": prefixed(b"\x1b[1;32m"),
+    "utf-16": lambda log: log.decode().encode("utf-16"),
+    "no last newline": lambda log: log[:-1],
+}
+
+
+class Saved(Case):
+    def parse(self, log, *flags):
+        return json.loads(self.trainmeter("parse", "-", "--json", *flags, input=log).stdout)
+
+    def assert_as_expected(self, result, expected):
+        entries = {f"{entry['unit']} {entry['scope']}": entry for entry in result["throughput"]}
+        for key, steady in expected["steady"].items():
+            self.assert_near(entries.get(key, {}).get("steady"), steady, 0.01)
+        self.assertEqual(set(entries) & set(expected.get("absent", [])), set())
+        headline = result["throughput"][0]
+        self.assertEqual((headline["source"], headline["reported"]), (expected["source"], expected.get("reported")))
+        self.assertEqual((findings(result), len(result["attempts"])), (expected.get("findings", []), 1))
+
+    def test_every_format_under_every_launcher(self):
+        self.assertEqual(set(EXPECTED), {path.stem for path in LOGS.glob("*.log")})
+        for name, expected in EXPECTED.items():
+            for disguise, apply in {"plain": bytes, **DISGUISES}.items():
+                with self.subTest(name=name, disguise=disguise):
+                    self.assert_as_expected(self.parse(apply(fixture(name))), expected)
+
+    def test_a_live_job_gives_the_same_though_its_lines_come_in_one_burst(self):
+        for name, expected in EXPECTED.items():
+            with self.subTest(name):
+                self.trainmeter("run", "--run-id", name, "--", "cat", LOGS / f"{name}.log")
+                live, saved = self.result(name), self.parse(fixture(name))
+                self.assert_as_expected(live, expected)
+                self.assertEqual((live["throughput"], live["steps"]), (saved["throughput"], saved["steps"]))
+
+    def test_kubebenchs_keys(self):
+        expected = {
+            "total_images/sec": "1568.63",
+            "tensorflow": "1.15",
+            "model": "resnet50",
+            "dataset": "imagenet (synthetic)",
+            "mode": "training",
+            "singlesess": "False",
+            "batch_size": "256 global",
+            "num_batches": "50",
+            "num_epochs": "0.01",
+            "data_format": "NCHW",
+            "optimizer": "sgd",
+            "variables": "replicated",
+        }
+        for apply in (bytes, DISGUISES["kubebench"], DISGUISES["mpirun"]):
+            result = self.parse(apply(fixture("tf_cnn_benchmarks")))
+            self.assertEqual({key: result.get(key) for key in [*expected, "sync"]}, {**expected, "sync": None})
+        self.assertNotIn("model", self.parse(fixture("horovod")))
+
+    def test_the_table_of_nccl_tests(self):
+        rows = self.parse(fixture("nccl_tests"))["collectives"]
+        self.assertEqual(
+            [(row["size_bytes"], row["out_of_place"]["busbw_gb_per_s"], row["out_of_place"]["wrong"]) for row in rows],
+            [(1 << 20, 35, 0), (1 << 24, 175, 12), (1 << 27, 168, 0)],
+        )
+
+    def test_bars_of_other_work_are_no_throughput(self):
+        labels = [
+            "Evaluating",
+            "Downloading shards",
+            "Map",
+            "Saving the dataset (1/1 shards)",
+            "Fetching 3 files",
+            "Testing DataLoader 0",
+        ]
+        log = "".join(f"\r{label}: {n}0%|#| {n}/9 [00:0{n}<00:01,  1.00it/s]" for label in labels for n in range(10))
+        stdout = self.trainmeter("parse", "-", input=log.encode()).stdout.decode()
+        self.assertRegex(stdout, r"throughput +none: nothing was recognised.*--pattern.*\$TRAINMETER_EVENTS")
+
+    def test_flags_add_what_the_log_lacks(self):
+        result = self.parse(
+            fixture("torchtitan_2024"), "--gpus", "16", "--flops-per-token", "5e10", "--peak-tflops", "290"
+        )
+        self.assertEqual((rate(result, "tokens/s")["steady"], result["efficiency"]["mfu"]), (46400, 0.5))
+        self.assertEqual(self.parse(fixture("megatron"), "--peak-tflops", "950")["efficiency"]["mfu"], 0.4)
+        self.assertEqual(rate(self.parse(fixture("mmengine"), "--samples-per-step", "64"), "samples/s")["steady"], 160)
+
+    def test_a_window_of_steps(self):
+        log = "".join(f"iter {n}: loss 1.0, time {100 if 35 <= n <= 44 else 500}.00ms\n" for n in range(100)).encode()
+        self.assertEqual(rate(self.parse(log, "--steps", "35..44"), "steps/s")["steady"], 10)
+        self.assertIn("--steps", self.parse(log, "--steps", "200..")["missing"]["throughput"])
+
+    def test_a_private_format(self):
+        log = "".join(f"[rank0]:it={n} took 250ms, 1,024 tok/s/gpu, acc 0.{n}\n" for n in range(1, 9)).encode()
+        pattern = (
+            r"^it=(?<step>\d+) took (?P<step_time_ms>\d+)ms, (?<tokens_per_s_per_device>[\d,]+) .*acc (?<accuracy>\S+)"
+        )
+        result = self.parse(log, "--pattern", pattern)
+        self.assertEqual(
+            [(entry["unit"], entry["scope"], entry["steady"]) for entry in result["throughput"]],
+            [("tokens/s", "device", 1024), ("steps/s", "job", 4)],
+        )
+        self.assertEqual(result["metrics"], {"accuracy": 0.8})
+
+    def test_a_restart_or_a_resumed_counter_begins_an_attempt_and_inflates_nothing(self):
+        for steps in ([*range(1, 40), *range(20, 60)], [*range(1, 40), *range(5000, 5040)]):
+            log = "".join(
+                f"2026-03-02 10:{2 * at // 60:02}:{2 * at % 60:02}.5 step {n}\n" for at, n in enumerate(steps)
+            )
+            result = self.parse(log.encode(), "--pattern", r"step (?<step>\d+)")
+            self.assertEqual((rate(result, "steps/s")["steady"], len(result["attempts"])), (0.5, 2))
+            self.assertEqual(result["steps"]["observed"], len(set(steps)))
+
+    def test_a_log_that_stops_short_or_crashes_ended_early(self):
+        lines = fixture("megatron").splitlines(keepends=True)
+        self.assertEqual(findings(self.parse(b"".join(lines[:-4]))), ["ended_early"])
+        traceback = b'Traceback (most recent call last):\n  File "t.py", line 1\n    raise ValueError(x)\nValueError: bad batch\n'
+        self.assertIn(
+            'crashed with "ValueError: bad batch"', self.parse(b"".join(lines) + traceback)["findings"][0]["message"]
+        )
+        self.assertEqual(findings(self.parse(traceback + b"".join(lines))), [], "training went on after it")
+        self.assertEqual(findings(self.parse(b"".join(lines) + b"Exception ignored in: <function>\n" + traceback)), [])
+
+    def test_into_a_store(self):
+        log = LOGS / "megatron.log"
+        printed = json.loads(self.trainmeter("parse", log, "--store", "experiments", "--run-id", "it", "--json").stdout)
+        self.assertEqual(printed, self.result())
+        self.assertEqual(
+            (printed["status"], printed["throughput"]), ("unknown", self.parse(log.read_bytes())["throughput"])
+        )
+        self.assertEqual(self.stored("it/output/log-0.log"), log.read_bytes())
+
+    def test_a_file_that_cannot_be_read_says_why(self):
+        self.assertIn(b"absent.log: No such file", self.trainmeter("parse", "absent.log", code=1).stderr)
+        self.assertIn(b"zcat", self.trainmeter("parse", "-", input=gzip.compress(fixture("tqdm")), code=1).stderr)
+
+
+class Live(Case):
+    def test_events_outrank_the_output_and_a_finding_says_so(self):
+        result = self.measure(["sh", "-c", 'cat "$0"; "$@"', LOGS / "deepspeed.log", *stepping(40, samples=8)])
+        self.assertEqual((result["throughput"][0]["source"], findings(result)), ("events", ["sources_disagree"]))
+        self.assert_near(result["throughput"][0]["steady"], 800, 0.001)
+
+    def test_events_without_a_time_are_timed_by_their_arrival(self):
+        job = python("""
+            import os, time
+            with open(os.environ["TRAINMETER_EVENTS"], "a", buffering=1) as events:
+                ends = {}
+                for step in range(10, 610, 10):
+                    time.sleep(0.05)
+                    ends[step] = time.time()
+                    for rank in range(3):
+                        events.write('{"step": %d, "tokens": 100}\\n' % step)
+            print(590 * 100 / (ends[600] - ends[10]))
+        """)
+        result = self.measure(job)
+        self.assert_near(rate(result, "tokens/s")["steady"], float(self.last.stdout), 0.03)
+        self.assertEqual(result["steps"]["observed"], 60)
+
+    def test_events_that_come_in_one_burst_give_no_rate(self):
+        result = self.measure(["sh", "-c", 'seq -f \'{"step": %g}\' 500 >> "$TRAINMETER_EVENTS"'])
+        self.assertEqual((result["throughput"], result["steps"]["observed"]), ([], 500))
+        self.assertIn("flush after each", result["missing"]["throughput"])
+
+    def test_a_bad_event_is_named_once_and_the_rest_count(self):
+        result = self.measure(["sh", "-c", 'printf "oops\\n{}\\n" >> "$TRAINMETER_EVENTS"; "$@"', "sh", *stepping(30)])
+        self.assert_one_warning(self.last.stderr, "line 1 of $TRAINMETER_EVENTS: it is not JSON")
+        self.assertEqual((result["steps"]["observed"], result["completeness"]["gaps"][0]["kind"]), (30, "events"))
+
+    @readers
+    def test_a_real_tqdm_bar_between_unlabelled_ones(self):
+        job = """if True:
+            import time, tqdm
+            took = 0
+            for epoch in tqdm.trange(3):
+                began = time.time()
+                for _ in tqdm.trange(100, leave=False):
+                    time.sleep(0.01)
+                took += time.time() - began
+                for _ in tqdm.trange(150, leave=False):
+                    time.sleep(0.002)
+            print(300 / took)
+        """
+        result = self.measure([READERS, "-c", job], "--samples-per-step", "32")
+        self.assert_near(rate(result, "samples/s")["steady"], 32 * float(self.last.stdout), 0.03)
+
+    def test_followed_files_count_and_an_earlier_jobs_lines_do_not(self):
+        (self.folder / "logs").mkdir()
+        old = "".join(f"iter {n}: loss 1.0, time 10.00ms\n" for n in range(1, 200))
+        lines = "seq -f 'iter %g: loss 1.0, time 250.00ms' 300"
+        for run, job in {
+            "appended": f"{lines} >> logs/a.log",
+            "rewritten": f"{lines} > logs/a.log",
+            "new": f"{lines} > logs/b.log",
+        }.items():
+            (self.folder / "logs/a.log").write_text(old)
+            self.trainmeter("run", "--run-id", run, "--follow", "logs/*.log", "--", "sh", "-c", job)
+            result = self.result(run)
+            self.assertEqual((run, rate(result, "steps/s")["steady"], result["steps"]["observed"]), (run, 4, 300))
+        self.assert_one_warning(self.trainmeter("run", "--follow", "absent/*", "--", "true").stderr, "matched no file")
+
+    def test_a_result_file_joins_the_metrics_unless_it_is_stale(self):
+        job = ["sh", "-c", """printf '\\357\\273\\277{"accuracy": 0.9, "model": "v2"}\\r\\n' > metrics.json"""]
+        result = self.measure(job, "--result-file", "metrics.json")
+        self.assertEqual(result["metrics"], {"accuracy": 0.9, "model": "v2"})
+        self.assertEqual(self.stored("it/result/worker-0.metrics.json"), (self.folder / "metrics.json").read_bytes())
+        stderr = self.trainmeter("run", "--result-file", "/etc/passwd", "--", "true").stderr
+        self.assertTrue(re.search(rb"warning: .* older than this job", stderr), stderr)
