@@ -173,7 +173,8 @@ class Saved(Case):
     def test_a_log_that_stops_short_or_crashes_ended_early(self):
         lines = fixture("megatron").splitlines(keepends=True)
         self.assertEqual(findings(self.parse(b"".join(lines[:-4]))), ["ended_early"])
-        traceback = b'Traceback (most recent call last):\n  File "t.py", line 1\n    raise ValueError(x)\nValueError: bad batch\n'
+        traceback = b'Traceback (most recent call last):\n  File "t.py", line 1\n'
+        traceback += b"    raise ValueError(x)\nValueError: bad batch\n"
         self.assertIn(
             'crashed with "ValueError: bad batch"', self.parse(b"".join(lines) + traceback)["findings"][0]["message"]
         )

@@ -64,7 +64,8 @@ class Suite:
         self.measure(stepping(50, samples=8, loss=1.5, lr=0.1), "--interval", "100ms", env=gpus())
         for table in ("gpu", "host", "steps"):
             (self.folder / f"{table}.parquet").write_bytes(self.stored(f"it/metrics/{table}/part-00000.parquet"))
-        steps = "select run_id, member, count(*), count(distinct step), sum(samples), max(loss), round(avg(step_time_s), 5), max(metrics_json->>'lr')"
+        steps = "select run_id, member, count(*), count(distinct step), sum(samples), max(loss), "
+        steps += "round(avg(step_time_s), 5), max(metrics_json->>'lr')"
         self.assertEqual(
             self.query(f"{steps} from 'steps.parquet' group by all"),
             [["it", "worker-0", 50, 50, 400, 1.5, 0.01, "0.1"]],
@@ -74,7 +75,8 @@ class Suite:
             self.query("select max(rss_bytes) > 0, count(cpu_periods_total) in (0, count(*)) from 'host.parquet'"),
             [[True, True]],
         )
-        script = "import pyarrow.parquet as pq\nfor name in 'gpu host steps'.split(): print(pq.read_table(f'{name}.parquet')['time'].type)"
+        script = "import pyarrow.parquet as pq\n"
+        script += "for name in 'gpu host steps'.split(): print(pq.read_table(f'{name}.parquet')['time'].type)"
         self.assertEqual(self.call(READERS, "-c", script).stdout, b"timestamp[us, tz=UTC]\n" * 3)
 
     def test_the_report_has_every_runs_columns_and_no_formulas(self):

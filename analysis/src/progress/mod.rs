@@ -3,15 +3,18 @@
 //! Each rank's lines of one format are a [`track`]: its [`counter`] puts them in
 //! order, its [`timer`] makes them [`interval`]s of work and time, and its
 //! [`timeline`] keeps those few. At the end one [`voice`] is chosen for each
-//! source and measured with the [`statistics`], and the best source leads the
-//! [`report`].
+//! source and measured with the [`statistics`], and the best of the [`sources`]
+//! leads the [`report`].
 
 mod collectives;
 mod counter;
+mod explain;
+mod findings;
 mod goodput;
 mod interval;
 mod rates;
 mod report;
+mod sources;
 mod statistics;
 mod timeline;
 mod timer;
@@ -116,7 +119,7 @@ impl Progress {
             (FactKind::Crash, Some(Value::Text(text))) => {
                 // The first of a cascade is the cause; the launcher's own traceback follows it.
                 let known = self.crashes.entry(attempt).or_insert((text.clone(), 0));
-                if known.1 > report::STEPS_THAT_OUTLIVE_A_CRASH {
+                if known.1 > findings::STEPS_THAT_OUTLIVE_A_CRASH {
                     *known = (text, 0);
                 }
             }

@@ -146,6 +146,11 @@ impl<'a> Voice<'a> {
         lines >= 2 && (!is_a_bar || spent_s(self) >= spent_s(leader) / 2.0)
     }
 
+    /// A lone report does not say what came before the steps that it covers.
+    pub fn is_one_report(&self) -> bool {
+        self.tracks.iter().map(|track| track.seen.lines).sum::<u64>() == 1
+    }
+
     pub fn lead_slot(&self) -> Option<Slot> {
         most_common_slot(self.steady.iter().copied())
     }
