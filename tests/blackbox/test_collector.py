@@ -155,6 +155,17 @@ class Joining(Case):
         self.assertEqual((result["steps"]["observed"], result["completeness"]["agents_expected"]), (100, 4))
         self.assert_near(rate(result, "samples/s")["steady"], 800, 0.001)
 
+    def test_ranks_of_a_launcher_with_no_job_id_join_by_its_process(self):
+        deepspeed = (
+            'for n in 0 1; do RANK=$n LOCAL_RANK=$n WORLD_SIZE=2 LOCAL_SIZE=2 sh -c "$0 run -- true; true" & done; wait'
+        )
+        for _ in range(2):
+            self.call("sh", "-c", deepspeed, TRAINMETER)
+        runs = json.loads(self.trainmeter("list", "--json").stdout)
+        self.assertEqual(
+            [(run["status"], self.members(run)) for run in runs], [("succeeded", ["worker-0", "worker-1"])] * 2
+        )
+
     def test_a_launchers_output_joins_the_gpus_of_workers_that_never_exit(self):
         _, url = self.collector("--lease", "4s")
         workers = [

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from harness import Case, python, succeeds, tier, wait_for
+from harness import TRAINMETER, Case, python, succeeds, tier, wait_for
 
 
 def cgroup_parent(controller):
@@ -40,6 +40,14 @@ class Host(Case):
         self.assert_near(host["cpu_s"], float(self.last.stdout), 0.1)
         self.assertTrue(200e6 < host["rss_bytes_max"] < 320e6, host)
         self.assertLess(host["memory_used_bytes_max"], host["memory_limit_bytes"])
+
+    def test_what_a_shell_did_before_it_became_the_agent_is_not_the_jobs(self):
+        burn = python("import time\nwhile time.process_time() < 0.8: pass")
+        script = 'head -c 9000000 /dev/zero > data; "$@"; "$@" & sleep 0.05; exec "$0" run --run-id it --interval 100ms -- sleep 0.4'
+        self.call("sh", "-c", script, TRAINMETER, *burn)
+        (host,) = self.result()["hosts"]
+        self.assertLess(host["cpu_s"], 0.1)
+        self.assertLess(host["disk_written_bytes"], 1_000_000)
 
     def test_disk_and_shared_memory(self):
         job = python("""

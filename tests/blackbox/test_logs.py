@@ -64,6 +64,7 @@ DISGUISES = {
     "invalid utf-8": lambda log: log.replace(b"\n", b"\n\xff\xfe\x00 junk\n"),
     "colours": prefixed(b"\x1b[1;32m"),
     "utf-16": lambda log: log.decode().encode("utf-16"),
+    "copied from a web page": lambda log: log.replace(b" ", "\N{NO-BREAK SPACE}".encode()),
     "no last newline": lambda log: log[:-1],
 }
 
@@ -169,6 +170,17 @@ class Saved(Case):
             result = self.parse(log.encode(), "--pattern", r"step (?<step>\d+)")
             self.assertEqual((rate(result, "steps/s")["steady"], len(result["attempts"])), (0.5, 2))
             self.assertEqual(result["steps"]["observed"], len(set(steps)))
+
+    def test_a_bar_that_resumes_from_a_checkpoint_is_a_restart_and_not_an_epoch(self):
+        def bar(first, last):
+            speeds = {n: "?it/s" if n == first else " 2.00it/s" for n in range(first, last + 1)}
+            return "".join(
+                f"\r{n}%|#| {n}/100 [00:{(n - first) // 2:02}<00:01, {speed}]" for n, speed in speeds.items()
+            )
+
+        result = self.parse(f"{bar(0, 70)}\n{bar(50, 100)}\n".encode())
+        self.assertEqual((len(result["attempts"]), result["steps"]["last"], result["steps"]["observed"]), (2, 100, 100))
+        self.assertEqual((rate(result, "steps/s")["steady"], result["goodput"]["redone_s"]), (2, 10))
 
     def test_a_log_that_stops_short_or_crashes_ended_early(self):
         lines = fixture("megatron").splitlines(keepends=True)

@@ -5,6 +5,8 @@ mod network;
 mod processes;
 mod rdma;
 
+pub use processes::Supervisor;
+
 use crate::delivery::Spool;
 use crate::stop::{Stop, Woken};
 use cgroup::Cgroups;
@@ -19,10 +21,10 @@ use trainmeter_proto::{Kind, Machine, Metric, Sample};
 use trainmeter_supervisor::monotonic_ns;
 
 /// Samples at the start, at every interval, and at the end.
-pub fn sample(supervisor_pid: u32, interval: Duration, spool: &Spool, stop: &Stop) {
+pub fn sample(supervisor: Supervisor, interval: Duration, spool: &Spool, stop: &Stop) {
     let root = Path::new("/");
     let mut system = System::new().ok();
-    let mut processes = JobProcesses::new(root, supervisor_pid, std::process::id());
+    let mut processes = JobProcesses::new(root, supervisor, std::process::id());
     let cgroups = Cgroups::find(root);
     let mut network = Network::new();
     let ports = rdma::ports(root);

@@ -7,14 +7,45 @@
 
 use super::keyed_number;
 use nix::unistd::{SysconfVar, sysconf};
+use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use trainmeter_proto::{Metric, Sample};
+use trainmeter_supervisor::monotonic_ns;
+
+/// The supervisor, and what it brought with it. A shell or `cargo run` that
+/// execs us hands on its children, and its accounts of those that have ended.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Supervisor {
+    pid: u32,
+    /// On the clock of a process's start time.
+    job_started_ticks: i64,
+    /// CPU ticks, bytes read and bytes written.
+    inherited: [i64; 3],
+}
+
+impl Supervisor {
+    /// Call it in the supervisor, before the job starts.
+    pub fn this_process() -> Self {
+        let pid = std::process::id();
+        let processes = JobProcesses::new(Path::new("/"), Self::default(), pid);
+        let [read, written] = processes.io(pid).unwrap_or_default();
+        Self {
+            pid,
+            job_started_ticks: monotonic_ns() / tick_ns(),
+            inherited: [processes.stat(pid).map_or(0, |stat| stat.reaped_ticks), read, written],
+        }
+    }
+}
+
+fn tick_ns() -> i64 {
+    1_000_000_000 / sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100)
+}
 
 pub struct JobProcesses {
     proc: PathBuf,
-    supervisor: u32,
+    supervisor: Supervisor,
     recorder: u32,
     /// Whether each process is the job's. On a busy node, few are read twice.
     known: HashMap<u32, bool>,
@@ -26,12 +57,13 @@ struct Stat {
     parent: u32,
     own_ticks: i64,
     reaped_ticks: i64,
+    started_ticks: i64,
     resident_pages: i64,
     is_cat: bool,
 }
 
 impl JobProcesses {
-    pub fn new(root: &Path, supervisor: u32, recorder: u32) -> Self {
+    pub fn new(root: &Path, supervisor: Supervisor, recorder: u32) -> Self {
         Self { proc: root.join("proc"), supervisor, recorder, known: HashMap::new(), highest: [0; 3] }
     }
 
@@ -50,22 +82,29 @@ impl JobProcesses {
             parent: field(4)? as u32,
             own_ticks: field(14)? + field(15)?,
             reaped_ticks: field(16)? + field(17)?,
+            started_ticks: field(22)?,
             resident_pages: field(24)?,
             is_cat: name.ends_with("(cat"),
         })
+    }
+
+    /// Bytes read from storage and written to it.
+    fn io(&self, pid: u32) -> Option<[i64; 2]> {
+        let text = self.file(pid, "io")?;
+        Some([keyed_number(&text, "read_bytes:")?, keyed_number(&text, "write_bytes:")?])
     }
 
     fn is_the_jobs(&mut self, pid: u32) -> bool {
         if let Some(&known) = self.known.get(&pid) {
             return known;
         }
-        let ours = [self.supervisor, self.recorder].contains(&pid);
+        let ours = [self.supervisor.pid, self.recorder].contains(&pid);
         let Some(stat) = self.stat(pid).filter(|_| !ours) else {
             return false;
         };
         // A `cat` right under the supervisor is its own.
-        let verdict = match stat.parent == self.supervisor {
-            true => !stat.is_cat,
+        let verdict = match stat.parent == self.supervisor.pid {
+            true => !stat.is_cat && stat.started_ticks >= self.supervisor.job_started_ticks,
             false => self.is_the_jobs(stat.parent),
         };
         self.known.insert(pid, verdict);
@@ -74,16 +113,12 @@ impl JobProcesses {
 
     pub fn read(&mut self, sample: &mut Sample) {
         // In another PID namespace's /proc, our numbers mean other processes.
-        let is_our_proc = self.stat(self.recorder).is_some_and(|stat| stat.parent == self.supervisor);
-        let (Some(supervisor), true) = (self.stat(self.supervisor), is_our_proc) else {
+        let is_our_proc = self.stat(self.recorder).is_some_and(|stat| stat.parent == self.supervisor.pid);
+        let (Some(supervisor), true) = (self.stat(self.supervisor.pid), is_our_proc) else {
             return;
         };
         // A parent is read before its child: one that is reaped meanwhile is missed, not doubled.
-        let io_of = |this: &Self, pid| {
-            let text = this.file(pid, "io")?;
-            Some([keyed_number(&text, "read_bytes:")?, keyed_number(&text, "write_bytes:")?])
-        };
-        let mut io = io_of(self, self.supervisor);
+        let mut io = self.io(self.supervisor.pid);
         let listed = fs::read_dir(&self.proc).into_iter().flatten().flatten();
         let mut pids: Vec<u32> =
             listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
@@ -95,24 +130,21 @@ impl JobProcesses {
         for (pid, stat) in pids.iter().filter_map(|&pid| Some((pid, self.stat(pid)?))) {
             ticks += stat.own_ticks + stat.reaped_ticks;
             pages += stat.resident_pages;
-            if let (Some(total), Some([read, written])) = (&mut io, io_of(self, pid)) {
+            if let (Some(total), Some([read, written])) = (&mut io, self.io(pid)) {
                 *total = [total[0] + read, total[1] + written];
             }
         }
         let [read, written] = io.unwrap_or_default();
-        for (highest, now) in self.highest.iter_mut().zip([ticks, read, written]) {
-            *highest = now.max(*highest);
+        for (index, now) in [ticks, read, written].into_iter().enumerate() {
+            self.highest[index] = self.highest[index].max(now - self.supervisor.inherited[index]);
         }
 
-        let setting = |name| sysconf(name).ok().flatten();
-        if let Some(ticks_per_s) = setting(SysconfVar::CLK_TCK) {
-            sample.add(Metric::HostCpuNs, self.highest[0] * (1_000_000_000 / ticks_per_s));
-        }
+        sample.add(Metric::HostCpuNs, self.highest[0] * tick_ns());
         if io.is_some() {
             sample.add(Metric::HostDiskReadBytes, self.highest[1]);
             sample.add(Metric::HostDiskWrittenBytes, self.highest[2]);
         }
-        if let (Some(page_bytes), false) = (setting(SysconfVar::PAGE_SIZE), pids.is_empty()) {
+        if let (Ok(Some(page_bytes)), false) = (sysconf(SysconfVar::PAGE_SIZE), pids.is_empty()) {
             sample.add(Metric::HostRssBytes, pages * page_bytes);
         }
         sample.add(Metric::HostProcesses, pids.len() as i64);
@@ -138,7 +170,8 @@ mod tests {
             ("proc/5/stat", &stat("loader", 11, 400, 0)),
         ]);
         let mut sample = Sample::default();
-        JobProcesses::new(root.path(), 10, 12).read(&mut sample);
+        let supervisor = Supervisor { pid: 10, ..Supervisor::default() };
+        JobProcesses::new(root.path(), supervisor, 12).read(&mut sample);
         assert_eq!(sample.get(Metric::HostCpuNs), Some(10_000_000_000));
         assert_eq!(sample.get(Metric::HostProcesses), Some(2));
         assert_eq!(sample.get(Metric::HostDiskReadBytes), None);

@@ -74,7 +74,7 @@ impl Lines {
     }
 }
 
-pub fn parse(line: &str) -> Result<Step, String> {
+fn parse(line: &str) -> Result<Step, String> {
     let mut object = json::object(line.as_bytes())?;
     let mut take = |key: &str, is_valid: fn(f64) -> bool, expected: &str| match object.shift_remove(key) {
         None | Some(Value::Null) => Ok(None),

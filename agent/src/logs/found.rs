@@ -21,6 +21,8 @@ pub struct Memory {
     facts: BTreeMap<(&'static str, FactKind, String), Value>,
     /// The series of the outermost progress bar that is still open.
     pub outer_bar: Option<String>,
+    /// The next bar that starts again does so because the job has, and not for an epoch.
+    pub expects_restart: bool,
 }
 
 pub struct Found<'a> {

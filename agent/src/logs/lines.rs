@@ -76,8 +76,11 @@ fn clean(mut bytes: &[u8]) -> Cow<'_, str> {
         bytes = &bytes[..end.unwrap_or(0)];
     }
     let text = String::from_utf8_lossy(bytes);
-    let first_byte_of_bom = 0xef;
-    if memchr::memchr3(0x1b, 0x08, first_byte_of_bom, bytes).is_none() {
+    let (bom_lead, no_break_space_lead) = (0xef, 0xc2);
+    if memchr::memchr2(0x1b, 0x08, bytes)
+        .or_else(|| memchr::memchr2(bom_lead, no_break_space_lead, bytes))
+        .is_none()
+    {
         return text;
     }
     let mut cleaned = String::with_capacity(text.len());
@@ -85,6 +88,8 @@ fn clean(mut bytes: &[u8]) -> Cow<'_, str> {
     while let Some(character) = characters.next() {
         match character {
             '\x08' | '\u{feff}' => {}
+            // A log that was copied from a web page.
+            '\u{a0}' => cleaned.push(' '),
             '\x1b' => drop(match characters.next() {
                 Some('[') => characters.find(|next| ('@'..='~').contains(next)),
                 Some(']') => characters.find(|&next| next == '\x07' || next == '\\'),

@@ -58,6 +58,14 @@ pub fn follow(file: Option<File>, spool: &Spool, stop: &Stop) {
     }
 }
 
+/// For when the supervisor was killed before it could.
+pub fn remove_file() {
+    let path = std::fs::read_link(format!("/proc/self/fd/{EVENTS_FD}")).unwrap_or_default();
+    if path.extension().is_some_and(|extension| extension == "events") {
+        let _ = std::fs::remove_file(path);
+    }
+}
+
 fn watch(file: &File) -> Option<Inotify> {
     let watcher = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok()?;
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());

@@ -70,7 +70,7 @@ pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'stat
             drop(sampling);
         });
     };
-    let (interval, supervisor) = (options.interval, briefing.supervisor_pid);
+    let (interval, supervisor) = (options.interval, briefing.supervisor);
     let probe = gpu::Keeper::new(briefing.helper.clone(), interval, last_sample_time * 3 / 4);
     sampler(Box::new(|spool, stop| events::follow(events_file, spool, stop)));
     sampler(Box::new(move |spool, stop| host::sample(supervisor, interval, spool, stop)));
@@ -105,6 +105,9 @@ pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'stat
     if let Some(path) = &options.result_file {
         let attached = result_file::read(path, briefing.started_unix_ns);
         spool.record_all(attached.map(|file| (ended_ns, Kind::Attachment(file))));
+    }
+    if exit.code.is_none() {
+        events::remove_file();
     }
     spool.record(ended_ns, Kind::Exit(exit));
 

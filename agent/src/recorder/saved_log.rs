@@ -2,11 +2,11 @@
 
 use super::gap;
 use super::output::OutputKeeper;
-use crate::logs::events::{self, EventReader};
+use crate::logs::events::EventReader;
 use crate::logs::{Observation, Reader};
 use crate::run::{Description, random_id};
 use std::io::{self, Read};
-use trainmeter_proto::{Batch, Exit, Kind, Record, Source, Start, now_unix_ns};
+use trainmeter_proto::{Batch, Exit, Kind, Record, Source, Start, json, now_unix_ns};
 use trainmeter_supervisor::feed::Chunk;
 
 const CHUNK_BYTES: u64 = 1 << 20;
@@ -74,9 +74,11 @@ impl SavedLog {
         };
         let chunk = to_utf8(chunk, utf16);
         let text = String::from_utf8_lossy(&chunk[..chunk.len().min(1 << 14)]);
+        let is_event =
+            |line: &str| json::object(line.as_bytes()).is_ok_and(|object| object.contains_key("step"));
         let opening: Vec<&str> =
             text.split(['\n', '\r']).filter(|line| !line.trim().is_empty()).take(5).collect();
-        let events = opening.iter().filter(|line| events::parse(line).is_ok()).count();
+        let events = opening.iter().filter(|line| is_event(line)).count();
         let lines = match events * 2 > opening.len() && description.pattern.is_none() {
             true => Lines::Events(EventReader::default()),
             false => Lines::Output(Box::new(Reader::new(description.pattern.clone()))),

@@ -30,17 +30,27 @@ struct Launch {
     key: Option<String>,
     rank: Option<u32>,
     agents: Option<u32>,
+    /// If all ranks are on this node, the variable that numbers them.
+    all_here_by: Option<&'static str>,
 }
 
 impl Identity {
-    pub fn decide(options: &RunOptions, command: &[String], env: &Environment, random: u64) -> Self {
+    /// `local_launcher` tells the launcher's process from every other, given a variable that only its ranks have.
+    pub fn decide(
+        options: &RunOptions,
+        command: &[String],
+        env: &Environment,
+        random: u64,
+        local_launcher: impl FnOnce(&str) -> Option<String>,
+    ) -> Self {
         let parent_role = env.get(PARENT_VARIABLE);
         let mut launch = launch(env, command);
         // The launcher that started our parent speaks of it, not of us.
         if parent_role.is_some() && env.get("TRAINMETER_PARENT_LAUNCH") == Some(&fingerprint(env)) {
             launch = Launch::default();
         }
-        let key = options.description.run_id.clone().or(launch.key);
+        let by_process = || Some(format!("process:{}", local_launcher(launch.all_here_by?)?));
+        let key = options.description.run_id.clone().or(launch.key).or_else(by_process);
         let on_its_own = key.is_none() && launch.agents.is_some_and(|agents| agents > 1);
         let warning = (on_its_own && launch.rank == Some(0)).then(|| {
             "the launcher gives this job no id, so each rank is a run of its own; pass one --run-id to all of them".into()
@@ -80,7 +90,7 @@ impl Identity {
 
 /// Changes when another launcher has come between two agents.
 fn fingerprint(env: &Environment) -> String {
-    let Launch { key, rank, agents } = launch(env, &[]);
+    let Launch { key, rank, agents, .. } = launch(env, &[]);
     checksum(&format!("{key:?} {rank:?} {agents:?}"))
 }
 
@@ -102,13 +112,14 @@ fn launch(env: &Environment, command: &[String]) -> Launch {
         let agents = number("WORLD_SIZE");
         // torchrun's folder for this launch is unique, but each node has its own.
         let folder = text("TORCHELASTIC_ERROR_FILE").and_then(|path| path.split_once("/attempt_"));
-        let one_node = agents == number("LOCAL_WORLD_SIZE");
+        let one_node = agents.is_some() && agents == number("LOCAL_WORLD_SIZE").or(number("LOCAL_SIZE"));
         let local_id = folder.filter(|_| one_node).map(|(folder, _)| folder);
         let id = local_id.or(text("TORCHELASTIC_RUN_ID").filter(|&id| id != "none"));
         return in_allocation(Launch {
             key: id.map(|id| format!("torchrun:{id:.400}")),
             rank: Some(rank),
             agents,
+            all_here_by: one_node.then_some("LOCAL_RANK"),
         });
     }
     if let Some(rank) = number("OMPI_COMM_WORLD_RANK") {
@@ -119,10 +130,13 @@ fn launch(env: &Environment, command: &[String]) -> Launch {
             key: (!id.is_empty()).then(|| format!("mpi:{id:.400}")),
             rank: Some(rank),
             agents: number("OMPI_COMM_WORLD_SIZE"),
+            all_here_by: None,
         });
     }
     if let Some(rank) = number("PMI_RANK") {
-        return in_allocation(Launch { key: None, rank: Some(rank), agents: number("PMI_SIZE") });
+        let agents = number("PMI_SIZE");
+        let all_here_by = (agents.is_some() && agents == number("MPI_LOCALNRANKS")).then_some("PMI_RANK");
+        return in_allocation(Launch { key: None, rank: Some(rank), agents, all_here_by });
     }
     Launch {
         // An operator's RANK numbers pods, while its WORLD_SIZE may count processes.
@@ -154,6 +168,7 @@ fn slurm(env: &Environment, command: &[String]) -> Launch {
         key: Some(format!("slurm:{cluster:.100}/{job}.{}", step.unwrap_or(0))),
         rank: number("SLURM_PROCID"),
         agents,
+        all_here_by: None,
     }
 }
 
@@ -192,7 +207,7 @@ mod tests {
     fn decide(variables: &str, line: &str) -> Identity {
         let options = Flags::parse_from(["run"].into_iter().chain(line.split(' '))).options;
         let command = Vec::from_iter(options.command.iter().map(super::super::lossy));
-        Identity::decide(&options, &command, &environment(variables), 1)
+        Identity::decide(&options, &command, &environment(variables), 1, |_| None)
     }
 
     fn place(variables: &str) -> (String, Option<u32>, Option<u32>) {

@@ -6,14 +6,15 @@ mod options;
 pub use options::{Description, RunOptions};
 
 use crate::delivery::CollectorUrl;
+use crate::host::Supervisor;
 use crate::recorder::follow;
 use crate::user::{self, Topic};
 use identity::Identity;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::env;
 use std::ffi::{OsStr, OsString};
 use std::process::{self, ExitCode};
+use std::{env, fs};
 use trainmeter_supervisor::{Plan, supervise};
 
 /// Where records go: a flag of the `record` command, and its twin variable for nested agents.
@@ -41,7 +42,7 @@ pub(crate) struct Briefing {
     pub options: RunOptions,
     pub identity: Identity,
     pub attempt: u64,
-    pub supervisor_pid: u32,
+    pub supervisor: Supervisor,
     pub started_unix_ns: i64,
     pub leftovers: Vec<follow::Leftover>,
     pub helper: Vec<OsString>,
@@ -66,7 +67,7 @@ pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
     let command: Vec<String> = job.iter().map(lossy).collect();
     let environment = env::vars_os().map(|(name, value)| (lossy(name), lossy(value)));
     let environment = environment.collect();
-    let identity = Identity::decide(&options, &command, &environment, random_id());
+    let identity = Identity::decide(&options, &command, &environment, random_id(), local_launcher);
     if let Some(warning) = &identity.warning {
         user::warn_once(Topic::Identity, warning);
     }
@@ -87,7 +88,7 @@ pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
         options,
         identity,
         attempt: random_id(),
-        supervisor_pid: process::id(),
+        supervisor: Supervisor::this_process(),
         started_unix_ns: trainmeter_proto::now_unix_ns(),
         helper,
         command,
@@ -100,6 +101,23 @@ pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
         briefing: serde_json::to_vec(&briefing).unwrap_or_default(),
         flush_timeout,
     }))
+}
+
+/// Our nearest ancestor without this variable, by its boot, PID and start time.
+fn local_launcher(rank_variable: &str) -> Option<String> {
+    let entry = format!("{rank_variable}=");
+    let mut pid = std::os::unix::process::parent_id().to_string();
+    loop {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+        let fields: Vec<&str> = stat.rsplit_once(") ")?.1.split(' ').collect();
+        let (parent, started) = (fields.get(1)?, fields.get(19)?);
+        let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
+        if !environment.split(|&byte| byte == 0).any(|found| found.starts_with(entry.as_bytes())) {
+            let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+            return Some(format!("{}/{pid}/{started}", boot.trim()));
+        }
+        pid = parent.to_string();
+    }
 }
 
 fn helper_argv(options: &RunOptions) -> Vec<OsString> {

@@ -44,6 +44,7 @@ impl Format for Crash {
         if (ends_traceback && !std::mem::take(&mut self.harmless))
             || LAST_WORDS.iter().any(|words| line.contains(words))
         {
+            found.memory.expects_restart = true;
             found.text(FactKind::Crash, "", line.trim());
         }
     }

@@ -40,6 +40,9 @@ impl Format for Trainer {
             self.knows_bar = true;
             found.text(FactKind::TrainingBar, "", &bar);
         }
+        // The Trainer has one bar for the whole run.
+        found.memory.expects_restart |= line.contains("{'loss'")
+            && found.memory.outer_bar.as_deref().is_some_and(|bar| bar.starts_with('/'));
         let dictionary = line.split_once("{'").map_or("", |(_, dictionary)| dictionary);
         for (name, setting) in dictionary.split(", '").filter_map(|entry| entry.split_once("': ")) {
             if let Some((number, _)) = leading(setting.trim_start_matches('\'')) {

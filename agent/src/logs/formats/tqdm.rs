@@ -157,7 +157,10 @@ impl Bars {
             return;
         }
         let finished = Some(draw.done) == draw.total;
-        let (pass, interrupted) = (bar.pass + i64::from(restarted), bar.interrupted);
+        let resumes = draw.done > 0 && draw.speed.is_none();
+        let job_restarted =
+            restarted && !bar.finished && (resumes || std::mem::take(&mut found.memory.expects_restart));
+        let (pass, interrupted) = (bar.pass + i64::from(restarted && !job_restarted), bar.interrupted);
         *bar = Bar {
             series: series.clone(),
             done: draw.done,
