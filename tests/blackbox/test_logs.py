@@ -234,6 +234,21 @@ class Live(Case):
         self.assertEqual((result["throughput"], result["steps"]["observed"]), ([], 500))
         self.assertIn("flush after each", result["missing"]["throughput"])
 
+    def test_events_go_on_after_the_job_has_cleaned_its_temporary_folder(self):
+        job = 'for n in $(seq 40); do echo "{\\"step\\": $n}" >> "$TRAINMETER_EVENTS"; sleep 0.02; [ $n != 20 ] || rm -r "$TMPDIR"/*; done'
+        self.assertEqual(self.measure(["sh", "-c", job])["steps"]["observed"], 40)
+
+    def test_a_time_that_is_a_duration_is_not_taken_for_a_clock(self):
+        job = python("""
+            import json, os, random, time
+            began = time.time()
+            with open(os.environ["TRAINMETER_EVENTS"], "a", buffering=1) as events:
+                for step in range(100):
+                    time.sleep(max(0, began + step / 50 - time.time()))
+                    print(json.dumps({"step": step, "time": random.uniform(0.01, 0.03)}), file=events)
+        """)
+        self.assert_near(rate(self.measure(job), "steps/s")["steady"], 50, 0.05)
+
     def test_a_bad_event_is_named_once_and_the_rest_count(self):
         result = self.measure(["sh", "-c", 'printf "oops\\n{}\\n" >> "$TRAINMETER_EVENTS"; "$@"', "sh", *stepping(30)])
         self.assert_one_warning(self.last.stderr, "line 1 of $TRAINMETER_EVENTS: it is not JSON")
@@ -276,5 +291,5 @@ class Live(Case):
         result = self.measure(job, "--result-file", "metrics.json")
         self.assertEqual(result["metrics"], {"accuracy": 0.9, "model": "v2"})
         self.assertEqual(self.stored("it/result/worker-0.metrics.json"), (self.folder / "metrics.json").read_bytes())
-        stderr = self.trainmeter("run", "--result-file", "/etc/passwd", "--", "true").stderr
-        self.assertTrue(re.search(rb"warning: .* older than this job", stderr), stderr)
+        stderr = self.trainmeter("run", "--result-file", "metrics.json", "--", "true").stderr
+        self.assertTrue(re.search(rb"warning: .* this job did not write it", stderr), stderr)

@@ -203,6 +203,25 @@ class Directory(Suite, Case):
         self.assertEqual(self.stored("it/result/result.json"), b"theirs")
         self.assertEqual(self.only_run()["status"], "succeeded")
 
+    def test_files_that_come_in_mid_run_survive_too(self):
+        paths = ["manifest.json", "output/worker-0.log", "config/hardware.json"]
+        job = "sleep 0.5; cd experiments/it; mkdir output config; for path; do printf theirs > $path; done"
+        self.measure(["sh", "-c", job, "sh", *paths])
+        self.measure(["echo", "ours"])
+        self.assertEqual([self.stored(f"it/{path}") for path in paths], [b"theirs"] * 3)
+        self.assertTrue(self.stored("it/output/worker-0.trainmeter.log").endswith(b"ours\n"))
+        self.assert_manifest_is_true(name="manifest.trainmeter.json")
+
+    def test_a_checkpoint_or_a_looping_link_in_the_folder_holds_nothing_up(self):
+        self.measure(["sh", "-c", "mkdir -p experiments/it; truncate -s 50G experiments/it/model.pt"])
+        self.assertIn(
+            {"path": "model.pt", "size_bytes": 50 << 30, "sha256": None},
+            json.loads(self.stored("it/manifest.json"))["files"],
+        )
+        (self.folder / "experiments/it/self").symlink_to(".")
+        self.assertEqual(len(self.measure(["true"])["attempts"]), 2)
+        self.assertIn("cannot be listed", json.loads(self.stored("it/manifest.json"))["incomplete"])
+
     def test_output_is_capped_to_its_head_and_each_attempts_tail(self):
         for last in (100_000, 200_000):
             result = self.measure(["seq", str(last)], "--max-output", "2KiB")
@@ -270,6 +289,7 @@ class S3(Suite, Case):
             ({"TRAINMETER_STORE": "s3://no-such-bucket"}, "NoSuchBucket"),
             ({"AWS_SECRET_ACCESS_KEY": "wrong-secret"}, "SignatureDoesNotMatch"),
             ({"AWS_SECRET_ACCESS_KEY": None}, "AWS_SECRET_ACCESS_KEY is not"),
+            ({"AWS_ENDPOINT_URL": "127.0.0.1:1"}, "AWS_ENDPOINT_URL must be a URL"),
             ({"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}, "http://127.0.0.1:1: Connection refused"),
         ]:
             stderr = self.trainmeter("collector", "--listen", "127.0.0.1:0", env=env, code=1).stderr.decode()

@@ -74,6 +74,14 @@ class Passthrough(Case):
         done = self.call(*WRAP, "sh", "-c", "cat out & cat err >&2; wait")
         self.assertTrue(done.stdout == out and done.stderr == err)
 
+    def test_two_streams_into_one_pipe_do_not_tear_each_others_lines(self):
+        job = python(
+            "import os\nfor _ in range(30000): os.write(1, b'o' * 99 + b'\\n'); os.write(2, b'e' * 99 + b'\\n')"
+        )
+        process = self.start(*WRAP, *job, stderr=subprocess.STDOUT)
+        time.sleep(0.5)
+        self.assertEqual(set(self.finish(process).stdout.split()), {b"o" * 99, b"e" * 99})
+
     def test_a_line_of_100_mb(self):
         done = self.call(*WRAP, *python("print('x' * 100_000_000); print('the end')"))
         expected = hashlib.sha256(b"x" * 100_000_000 + b"\nthe end\n")
@@ -206,6 +214,25 @@ class Signals(Case):
         for setup in (prepare, lambda: None):
             self.assertEqual(self.call(*WRAP, *job, preexec_fn=setup).stdout, self.call(*job, preexec_fn=setup).stdout)
 
+    def test_a_hangup_under_nohup_is_not_why_the_job_ended(self):
+        process = self.start("nohup", *WRAP, "sh", "-c", "echo ready; sleep 0.5; exit 1")
+        process.stdout.readline()
+        process.send_signal(signal.SIGHUP)
+        self.finish(process, code=1)
+        self.assertEqual(self.result()["end_reason"], "exited")
+
+    def test_we_are_suspended_and_resumed_with_the_job(self):
+        for send in (os.kill, os.killpg):
+            process = self.start(
+                *WRAP, "sh", "-c", "echo $$; exec cat", stdin=subprocess.PIPE, preexec_fn=os.setpgrp, bufsize=0
+            )
+            job = int(process.stdout.readline())
+            send(process.pid, signal.SIGTSTP)
+            self.assertEqual(os.WSTOPSIG(os.waitpid(process.pid, os.WUNTRACED)[1]), signal.SIGTSTP)
+            self.assertTrue(succeeds("grep", "-q", "T (stopped)", f"/proc/{job}/status"))
+            send(process.pid, signal.SIGCONT)
+            self.assertEqual(self.finish(process, input=b"awake").stdout, b"awake")
+
     def test_killing_us_kills_the_job_and_still_leaves_a_result(self):
         process = self.start(*WRAP, "sh", "-c", "echo $$; exec sleep 600")
         job = int(process.stdout.readline())
@@ -235,14 +262,19 @@ class Signals(Case):
 
 
 class Terminal(Case):
-    def open(self, *job, **options):
+    def open(self, *job, shell=(), **options):
         self.master, slave = pty.openpty()
         self.addCleanup(os.close, self.master)
         self.resize(40, 132)
         self.screen = b""
         streams = {"stdin": slave, "stdout": slave, "stderr": slave, **options}
         process = self.start(
-            *WRAP, *job, **streams, start_new_session=True, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+            *shell,
+            *WRAP,
+            *job,
+            **streams,
+            start_new_session=True,
+            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
         )
         self.addCleanup(os.close, slave)
         return process
@@ -289,3 +321,11 @@ class Terminal(Case):
         process.send_signal(signal.SIGRTMIN)
         self.finish(process)
         self.assertEqual(self.result()["status"], "succeeded")
+
+    def test_ctrl_c_ends_a_shells_loop(self):
+        loop = ["bash", "-c", 'for _ in 1 2; do "$@"; touch went-on; done', "bash"]
+        process = self.open("sh", "-c", "echo ready; exec sleep 600", shell=loop)
+        self.expect(b"ready")
+        os.write(self.master, b"\x03")
+        wait_for(lambda: process.poll() is not None or (self.folder / "went-on").exists(), "the shell")
+        self.assertEqual((process.poll(), self.result()["exit_code"]), (-signal.SIGINT, 130))

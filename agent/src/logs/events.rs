@@ -94,7 +94,7 @@ fn parse(line: &str) -> Result<Step, String> {
     };
     let numbers = object.iter().filter_map(|(name, value)| Some((name.clone(), json::number(value)?)));
     Ok(Step {
-        epoch: object.get("epoch").and_then(Value::as_i64),
+        epoch: object.get("epoch").and_then(json::number).map(|epoch| epoch as i64),
         metrics: numbers.take(MOST_METRICS).collect(),
         ..step
     })

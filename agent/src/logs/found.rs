@@ -3,7 +3,7 @@
 use super::Observation;
 use super::launchers::Line;
 use super::scan::{Number, timestamp_s};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use trainmeter_proto::fact::Value;
 use trainmeter_proto::{Fact, FactKind, Figure, Kind, Reported, Step};
 
@@ -19,10 +19,20 @@ pub struct Memory {
     /// Where the last new step of each source and series began.
     last_steps: BTreeMap<(&'static str, String), (i64, u64)>,
     facts: BTreeMap<(&'static str, FactKind, String), Value>,
-    /// The series of the outermost progress bar that is still open.
-    pub outer_bar: Option<String>,
+    beginnings: BTreeSet<&'static str>,
+    /// The user's `--samples-per-step`.
+    pub declared_batch: Option<f64>,
+    /// The outermost progress bar that is open, or else the last to close.
+    pub outer_bar: Option<OuterBar>,
     /// The next bar that starts again does so because the job has, and not for an epoch.
     pub expects_restart: bool,
+}
+
+#[derive(Clone)]
+pub struct OuterBar {
+    pub series: String,
+    pub elapsed_s: f64,
+    pub finished: bool,
 }
 
 pub struct Found<'a> {
@@ -115,8 +125,23 @@ impl<'a> Found<'a> {
     }
 
     pub fn text(&mut self, kind: FactKind, name: &str, text: &str) {
-        let text = &text[..text.floor_char_boundary(LONGEST_TEXT_BYTES)];
-        self.fact(kind, name, Value::Text(text.into()));
+        self.fact(kind, name, short_text(text));
+    }
+
+    /// Something that happens, and may happen again.
+    pub fn event(&mut self, kind: FactKind, text: &str) {
+        self.record_fact(kind, "", short_text(text));
+    }
+
+    /// These words are printed once, when the job begins. So a rank that has
+    /// printed them before, or has already made steps, is beginning again.
+    pub fn beginning_if(&mut self, marks: &[&'static str]) {
+        if let Some(mark) = marks.iter().find(|mark| self.line.text.contains(**mark)) {
+            let has_stepped = self.memory.last_steps.keys().any(|(source, _)| *source == self.source);
+            if !self.memory.beginnings.insert(mark) || has_stepped {
+                self.event(FactKind::Restart, "");
+            }
+        }
     }
 
     /// Records a fact unless it is already known.
@@ -125,13 +150,17 @@ impl<'a> Found<'a> {
             self.memory.facts.clear();
         }
         let known = self.memory.facts.insert((self.source, kind, name.into()), value.clone());
-        if known.as_ref() != Some(&value) || kind == FactKind::Crash {
-            self.record(Kind::Fact(Fact {
-                source: self.source.into(),
-                kind: kind.into(),
-                name: name.into(),
-                value: Some(value),
-            }));
+        if known.as_ref() != Some(&value) {
+            self.record_fact(kind, name, value);
         }
     }
+
+    fn record_fact(&mut self, kind: FactKind, name: &str, value: Value) {
+        let (source, kind, name) = (self.source.into(), kind.into(), name.into());
+        self.record(Kind::Fact(Fact { source, kind, name, value: Some(value) }));
+    }
+}
+
+fn short_text(text: &str) -> Value {
+    Value::Text(text[..text.floor_char_boundary(LONGEST_TEXT_BYTES)].into())
 }

@@ -30,6 +30,13 @@ const MOST_ORIGINS: usize = 4096;
 /// A record, and when the line that it came from arrived.
 pub type Observation = (i64, Kind);
 
+/// What the user has said that bears on reading the log.
+#[derive(Clone, Default)]
+pub struct Advice {
+    pub pattern: Option<Pattern>,
+    pub samples_per_step: Option<f64>,
+}
+
 #[derive(Default)]
 pub struct Reader {
     streams: BTreeMap<usize, (Splitter, Unwrapper)>,
@@ -40,7 +47,9 @@ pub struct Reader {
 
 #[derive(Default)]
 struct Recognisers {
-    pattern: Option<Pattern>,
+    advice: Advice,
+    /// By origin: a bit for each format that wants its next line, hint or no hint.
+    listeners: BTreeMap<String, u64>,
     origins: BTreeMap<String, Origin>,
 }
 
@@ -53,9 +62,9 @@ struct Origin {
 }
 
 impl Reader {
-    pub fn new(pattern: Option<Pattern>) -> Self {
+    pub fn new(advice: Advice) -> Self {
         let mut reader = Self::default();
-        reader.recognisers.pattern = pattern;
+        reader.recognisers.advice = advice;
         reader
     }
 
@@ -86,26 +95,31 @@ impl Reader {
 
 impl Recognisers {
     fn read(&mut self, line: Line<'_>, out: &mut Vec<Observation>) {
-        let hinted = hinted_formats(line.whole);
-        if hinted == 0 && self.pattern.is_none() {
+        let hinted = hinted_formats(line.whole) | self.listeners.remove(line.origin).unwrap_or(0);
+        if hinted == 0 && self.advice.pattern.is_none() {
             return;
         }
         let has_room = self.origins.len() < MOST_ORIGINS;
         let name = if has_room || self.origins.contains_key(line.origin) { line.origin } else { "" };
         if !self.origins.contains_key(name) {
-            self.origins.insert(name.to_owned(), Origin::default());
+            let mut origin = Origin::default();
+            origin.memory.declared_batch = self.advice.samples_per_step;
+            self.origins.insert(name.to_owned(), origin);
         }
         let Some(origin) = self.origins.get_mut(name) else {
             return;
         };
         let line = Line { origin: name, ..line };
-        if let Some(pattern) = &self.pattern {
+        if let Some(pattern) = &self.advice.pattern {
             let mut found = Found::new(pattern::SOURCE, &line, &mut origin.memory, out);
             pattern.read(&line, &mut origin.pattern_matches, &mut found);
         }
         for (index, format) in FORMATS.iter().enumerate().filter(|(index, _)| hinted >> index & 1 == 1) {
             let state = origin.formats.entry(index).or_insert_with(format.new);
             state.read(line.text, &mut Found::new(format.name, &line, &mut origin.memory, out));
+            if state.wants_next_line() {
+                *self.listeners.entry(name.to_owned()).or_default() |= 1 << index;
+            }
         }
     }
 }

@@ -8,6 +8,8 @@ use crate::user::{self, Topic};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
 use std::time::Duration;
 use trainmeter_supervisor::{EVENTS_FD, monotonic_ns};
 
@@ -31,14 +33,24 @@ pub fn follow(file: Option<File>, spool: &Spool, stop: &Stop) {
             "no temporary folder can be written, so reports to $TRAINMETER_EVENTS are missing; set TMPDIR";
         return user::warn_once(Topic::Spool, message);
     };
-    let watcher = watch(&file);
-    let timeout = watcher.as_ref().map_or(POLL_INTERVAL, |_| WATCHED_POLL_INTERVAL);
+    let (mut watcher, path) = (watch(&file), path());
     let (mut tail, mut reader) = (Tail::new(file), EventReader::default());
     let mut stopping = false;
     loop {
         // Lines that are found together get one time, which marks them as a burst.
         let now_ns = monotonic_ns();
-        tail.read(|bytes| spool.record_all(reader.push(bytes, now_ns)));
+        let mut consume = |bytes: &[u8]| spool.record_all(reader.push(bytes, now_ns));
+        tail.read(&mut consume);
+        // A job that cleans its temporary folder makes the file anew with its next report.
+        if tail.is_unlinked() {
+            let successor =
+                File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(&path).ok();
+            watcher = successor.as_ref().and_then(watch);
+            if let Some(successor) = successor {
+                tail = Tail::new(successor);
+                tail.read(&mut consume);
+            }
+        }
         if stopping {
             spool.record_all(reader.finish());
         }
@@ -53,14 +65,20 @@ pub fn follow(file: Option<File>, spool: &Spool, stop: &Stop) {
             return;
         }
         std::thread::sleep(SHORTEST_PAUSE);
+        let timeout = watcher.as_ref().map_or(POLL_INTERVAL, |_| WATCHED_POLL_INTERVAL);
         stopping = stop.wait(watcher.as_ref().map(AsFd::as_fd), timeout) == Woken::Stop;
         let _ = watcher.as_ref().map(Inotify::read_events);
     }
 }
 
+fn path() -> PathBuf {
+    let link = std::fs::read_link(format!("/proc/self/fd/{EVENTS_FD}")).unwrap_or_default();
+    link.to_string_lossy().trim_end_matches(" (deleted)").into()
+}
+
 /// For when the supervisor was killed before it could.
 pub fn remove_file() {
-    let path = std::fs::read_link(format!("/proc/self/fd/{EVENTS_FD}")).unwrap_or_default();
+    let path = path();
     if path.extension().is_some_and(|extension| extension == "events") {
         let _ = std::fs::remove_file(path);
     }
@@ -69,6 +87,6 @@ pub fn remove_file() {
 fn watch(file: &File) -> Option<Inotify> {
     let watcher = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok()?;
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-    watcher.add_watch(path.as_str(), AddWatchFlags::IN_MODIFY).ok()?;
+    watcher.add_watch(path.as_str(), AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_ATTRIB).ok()?;
     Some(watcher)
 }

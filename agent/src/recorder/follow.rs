@@ -1,8 +1,9 @@
 //! Reads throughput from the log files that `--follow` names.
 
+use super::result_file::{Version, version};
 use super::tail::Tail;
 use crate::delivery::Spool;
-use crate::logs::{Observation, Pattern, Reader};
+use crate::logs::{Advice, Observation, Reader};
 use crate::stop::{Stop, Woken};
 use crate::user::{self, Topic};
 use serde::{Deserialize, Serialize};
@@ -29,7 +30,7 @@ type FileId = (u64, u64);
 pub struct Leftover {
     id: FileId,
     length: u64,
-    changed_ns: i64,
+    version: Version,
     /// Of its last bytes, to tell a file that was appended to from one that was written anew.
     checksum: Option<u32>,
 }
@@ -40,10 +41,6 @@ fn matching(globs: &[String]) -> impl Iterator<Item = (PathBuf, FileId, Metadata
         let metadata = fs::metadata(&path).ok().filter(Metadata::is_file)?;
         Some((path, (metadata.dev(), metadata.ino()), metadata))
     })
-}
-
-fn changed_ns(metadata: &Metadata) -> i64 {
-    metadata.ctime() * 1_000_000_000 + metadata.ctime_nsec()
 }
 
 fn checksum(file: &File, end: u64) -> Option<u32> {
@@ -57,7 +54,7 @@ pub fn leftovers(globs: &[String]) -> Vec<Leftover> {
     let describe = |(path, id, metadata): (PathBuf, FileId, Metadata)| Leftover {
         id,
         length: metadata.len(),
-        changed_ns: changed_ns(&metadata),
+        version: version(&metadata),
         checksum: File::open(path).ok().and_then(|file| checksum(&file, metadata.len())),
     };
     matching(globs).map(describe).collect()
@@ -65,7 +62,7 @@ pub fn leftovers(globs: &[String]) -> Vec<Leftover> {
 
 pub struct Follower {
     pub globs: Vec<String>,
-    pub pattern: Option<Pattern>,
+    pub advice: Advice,
     pub leftovers: Vec<Leftover>,
 }
 
@@ -105,8 +102,8 @@ impl Follower {
     fn search(&self, files: &mut BTreeMap<FileId, Followed>) {
         for (path, id, metadata) in matching(&self.globs) {
             let leftover = self.leftovers.iter().find(|leftover| leftover.id == id);
-            let is_untouched = leftover
-                .is_some_and(|old| (old.length, old.changed_ns) == (metadata.len(), changed_ns(&metadata)));
+            let is_untouched =
+                leftover.is_some_and(|old| (old.length, old.version) == (metadata.len(), version(&metadata)));
             if !is_untouched && !files.contains_key(&id) && files.len() < MOST_FILES {
                 files.extend(self.open(path, leftover).map(|file| (id, file)));
             }
@@ -117,7 +114,7 @@ impl Follower {
         let mut file = File::open(&path).ok()?;
         let still_there = leftover.filter(|old| checksum(&file, old.length) == old.checksum);
         file.seek(SeekFrom::Start(still_there.map_or(0, |old| old.length))).ok()?;
-        Some(Followed { path, tail: Tail::new(file), reader: Reader::new(self.pattern.clone()) })
+        Some(Followed { path, tail: Tail::new(file), reader: Reader::new(self.advice.clone()) })
     }
 }
 

@@ -4,8 +4,8 @@
 mod events;
 pub(crate) mod follow;
 mod output;
-mod redact;
-mod result_file;
+pub(crate) mod redact;
+pub(crate) mod result_file;
 mod saved_log;
 mod tail;
 
@@ -78,7 +78,7 @@ pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'stat
     if !options.follow.is_empty() {
         let follower = follow::Follower {
             globs: options.follow.clone(),
-            pattern: options.description.pattern.clone(),
+            advice: options.description.advice(),
             // After a restart, what the last recorder read must not be read again.
             leftovers: match unheard_since_ns {
                 Some(_) => follow::leftovers(&options.follow),
@@ -103,7 +103,7 @@ pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'stat
     drop(job_alive);
     let _ = samplers_done.recv_timeout(last_sample_time);
     if let Some(path) = &options.result_file {
-        let attached = result_file::read(path, briefing.started_unix_ns);
+        let attached = result_file::read(path, briefing.result_file_before);
         spool.record_all(attached.map(|file| (ended_ns, Kind::Attachment(file))));
     }
     if exit.code.is_none() {
@@ -169,7 +169,7 @@ fn read_feed(
     spool: &Spool,
     stop: &Stop,
 ) -> (i64, Exit) {
-    let mut reader = Reader::new(briefing.options.description.pattern.clone());
+    let mut reader = Reader::new(briefing.options.description.advice());
     let mut keeper = OutputKeeper::new(briefing.options.max_output_bytes());
     let mut found = Vec::new();
     // What we expect next, and when we last heard; unknown after a restart.

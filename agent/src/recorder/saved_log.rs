@@ -81,7 +81,7 @@ impl SavedLog {
         let events = opening.iter().filter(|line| is_event(line)).count();
         let lines = match events * 2 > opening.len() && description.pattern.is_none() {
             true => Lines::Events(EventReader::default()),
-            false => Lines::Output(Box::new(Reader::new(description.pattern.clone()))),
+            false => Lines::Output(Box::new(Reader::new(description.advice()))),
         };
 
         let start = Start {

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 const BUFFER_BYTES: u64 = 256 << 10;
 
@@ -17,6 +17,10 @@ impl Tail {
     pub fn new(mut file: File) -> Self {
         let offset = file.stream_position().unwrap_or(0);
         Self { file, offset }
+    }
+
+    pub fn is_unlinked(&self) -> bool {
+        self.file.metadata().is_ok_and(|metadata| metadata.nlink() == 0)
     }
 
     /// Passes on what the file holds now. A file that has shrunk was written

@@ -1,6 +1,7 @@
 //! Decides which run an agent belongs to, and as which member.
 
 use super::RunOptions;
+use crate::recorder::redact;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -182,8 +183,11 @@ fn script_name(command: &[String]) -> String {
         |word: &&String| (word.ends_with(".py") || word.ends_with(".sh")) && !word.contains([' ', '=']);
     let module = command.windows(2).find(|pair| pair[0].contains("python") && pair[1] == "-m");
     let module = module.and_then(|_| command.iter().skip_while(|word| *word != "-m").nth(1));
-    match command.iter().find(is_script) {
+    let is_secret_flag = |word: &String| word.starts_with('-') && redact::is_secret_name(word);
+    match command.iter().take_while(|word| !is_secret_flag(word)).find(is_script) {
         Some(script) => super::lossy(Path::new(script).file_stem().unwrap_or_default()),
+        // A slip in quoting can put a whole command line here, secrets and all.
+        None if command[0].contains([' ', '=']) => "job".into(),
         None => file_name(module.unwrap_or(&command[0])).to_owned(),
     }
 }
@@ -262,5 +266,6 @@ mod tests {
         assert_eq!(name("torchrun --nproc-per-node 8 src/train.py --lr 1"), "train");
         assert_eq!(name("python3 -m llama.pretrain"), "llama.pretrain");
         assert_eq!(name("./build/all_reduce_perf -m 5"), "all_reduce_perf");
+        assert_eq!([name("job --token secret.py"), name("TOKEN=secret python3")], ["job", "job"]);
     }
 }

@@ -7,7 +7,7 @@ pub use options::{Description, RunOptions};
 
 use crate::delivery::CollectorUrl;
 use crate::host::Supervisor;
-use crate::recorder::follow;
+use crate::recorder::{follow, result_file};
 use crate::user::{self, Topic};
 use identity::Identity;
 use serde::{Deserialize, Serialize};
@@ -43,7 +43,7 @@ pub(crate) struct Briefing {
     pub identity: Identity,
     pub attempt: u64,
     pub supervisor: Supervisor,
-    pub started_unix_ns: i64,
+    pub result_file_before: Option<result_file::Version>,
     pub leftovers: Vec<follow::Leftover>,
     pub helper: Vec<OsString>,
     pub command: Vec<String>,
@@ -84,12 +84,13 @@ pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
 
     let flush_timeout = options.flush_timeout;
     let briefing = Briefing {
+        result_file_before: options.result_file.as_deref().and_then(result_file::current_version),
         leftovers: follow::leftovers(&options.follow),
         options,
         identity,
         attempt: random_id(),
         supervisor: Supervisor::this_process(),
-        started_unix_ns: trainmeter_proto::now_unix_ns(),
+
         helper,
         command,
         environment,

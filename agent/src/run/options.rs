@@ -1,7 +1,8 @@
 //! The flags of `run`. Each is also read from `TRAINMETER_<FLAG>`.
 
 use crate::cli::duration;
-use crate::logs::Pattern;
+use crate::logs::{Advice, Pattern};
+use crate::recorder::redact;
 use bytesize::ByteSize;
 use clap::Args;
 use clap::builder::BoolishValueParser;
@@ -125,12 +126,21 @@ type Labels = Vec<(String, String)>;
 type StepWindow = (Option<i64>, Option<i64>);
 
 impl Description {
+    pub fn advice(&self) -> Advice {
+        Advice { pattern: self.pattern.clone(), samples_per_step: self.samples_per_step }
+    }
+
     /// The part of a run's first record that the user supplies.
     pub fn start(&self) -> Start {
         let (first_step, last_step) = self.steps.unwrap_or_default();
         Start {
             agent_version: env!("CARGO_PKG_VERSION").into(),
-            labels: self.label.iter().flatten().cloned().collect(),
+            labels: self
+                .label
+                .iter()
+                .flatten()
+                .map(|(name, value)| (name.clone(), redact::by_name(name, value, &[])))
+                .collect(),
             declared: Some(Declared {
                 samples_per_step: self.samples_per_step,
                 tokens_per_step: self.tokens_per_step,

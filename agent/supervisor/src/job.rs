@@ -69,12 +69,12 @@ pub fn spawn(
     Ok(Pid::from_raw(command.spawn()?.id() as i32))
 }
 
-/// Collects every child that has ended. The only place that waits for any.
+/// Collects every child that has ended or stopped. The only place that waits for any.
 pub fn reap() -> impl Iterator<Item = (Pid, ExitStatus)> {
     std::iter::from_fn(|| {
         let mut status = 0;
         // SAFETY: `status` outlives the call. nix's wrapper fails on real-time signals.
-        let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+        let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::WUNTRACED) };
         (pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status)))
     })
 }
@@ -89,8 +89,9 @@ pub fn ending(status: ExitStatus, stop_signal: Option<i32>) -> Ending {
     }
 }
 
+/// It leaves out the program, which after a slip in quoting may hold a secret.
 pub fn start_error(program: &OsStr, error: &io::Error) -> String {
-    let cause = match error.kind() {
+    match error.kind() {
         io::ErrorKind::NotFound
             if Path::new(program).is_file() && program.as_encoded_bytes().contains(&b'/') =>
         {
@@ -98,8 +99,7 @@ pub fn start_error(program: &OsStr, error: &io::Error) -> String {
         }
         io::ErrorKind::NotFound => "command not found".into(),
         _ => error.to_string(),
-    };
-    format!("cannot run {}: {cause}", program.display())
+    }
 }
 
 pub fn not_started(program: &OsStr, error: &io::Error) -> Ending {

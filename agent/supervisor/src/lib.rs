@@ -18,12 +18,14 @@ pub use helper::{EVENTS_FD, detach};
 use events_file::EventsFile;
 use feed::{Ending, Frame};
 use helper::Helper;
+use nix::sys::signal::Signal;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
 use queue::Queue;
 use relay::Relays;
 use signals::Signals;
 use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -65,7 +67,8 @@ pub fn supervise(plan: Plan) -> u8 {
     let job = job::spawn(&plan, events.path(), outputs, signals.restorer());
     job::release(inherited);
     if let Err(error) = &job {
-        relays.say(&job::start_error(&plan.command[0], error));
+        let program = &plan.command[0];
+        relays.say(&format!("cannot run {}: {}", program.display(), job::start_error(program, error)));
     }
     let mut helper = Helper::start(&plan, started_ns, &queue, &events, &relays);
 
@@ -80,25 +83,34 @@ pub fn supervise(plan: Plan) -> u8 {
     relays.finish();
     while !relays.are_done() && !signals.next(EXIT_POLL_INTERVAL).any(signals::asks_to_stop) {}
 
-    let code = ending.code;
+    let (code, fatal_signal) = (ending.code, ending.signal);
     queue.close(Frame::Exit { monotonic_ns: ended_ns, output_bytes: queue.offset(), ending });
     await_helper(&mut helper, &signals, plan.flush_timeout);
     relays.finish_messages();
+    drop(events);
+    if fatal_signal == Some(libc::SIGINT) {
+        signals.pass_on_ctrl_c();
+    }
     code
 }
 
 fn watch(job: Pid, signals: &mut Signals, relays: &Relays, helper: &mut Helper) -> Ending {
-    let mut stop_signal = None;
+    let (mut stop_signal, mut suspending) = (None, false);
     loop {
         for signal in signals.forward_next(job, HOUSEKEEPING_INTERVAL, || relays.resize()) {
-            if signals::asks_to_stop(signal) {
+            if signals::asks_to_stop(signal) && !signals::is_ignored(signal) {
                 stop_signal = Some(signal);
             }
+            suspending = signal == libc::SIGTSTP || (suspending && signal != libc::SIGCONT);
         }
         let mut ending = None;
         for (pid, status) in job::reap() {
-            if pid == job {
-                ending = Some(job::ending(status, stop_signal));
+            match status.stopped_signal() {
+                _ if pid != job => {}
+                None => ending = Some(job::ending(status, stop_signal)),
+                // The shell watches us, so on Ctrl-Z we stop when the job does, and only then.
+                Some(_) if std::mem::take(&mut suspending) => signals::take_default_action(Signal::SIGTSTP),
+                Some(_) => {}
             }
             helper.notice_death(pid, status);
         }

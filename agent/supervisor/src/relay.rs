@@ -17,7 +17,7 @@ use std::io::{self, IsTerminal, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -256,6 +256,12 @@ fn copy_messages(reader: &PipeReader, mid_line: &AtomicBool) {
 }
 
 fn write_all(stream: Stream, mut data: &[u8]) -> nix::Result<()> {
+    // A large write to a pipe is not atomic, so after `2>&1` one stream could land within the other's line.
+    static SHARED: LazyLock<Option<Mutex<()>>> = LazyLock::new(|| {
+        let identity = |stream: Stream| fstat(stream.descriptor()).map(|stat| (stat.st_dev, stat.st_ino));
+        (identity(Stream::Stdout) == identity(Stream::Stderr)).then(Mutex::default)
+    });
+    let _turn = SHARED.as_ref().map(Mutex::lock);
     let target = stream.descriptor();
     while !data.is_empty() {
         match unistd::write(target, data) {

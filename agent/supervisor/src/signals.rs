@@ -8,8 +8,9 @@
 //! to the group.
 
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGWINCH, c_int, sigset_t};
+use nix::sys::signal::{SigSet, Signal, raise};
 use nix::sys::time::TimeSpec;
-use nix::unistd::{Pid, getpgid, getpgrp};
+use nix::unistd::{Pid, getpgid, getpgrp, getsid};
 use std::os::unix::process::CommandExt;
 use std::process::{self, Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,7 +21,7 @@ use std::{fs, mem, ptr, thread};
 /// to get to the witness.
 const SETTLE_TIME: Duration = Duration::from_millis(5);
 
-const FORWARDED: [c_int; 14] = [
+const FORWARDED: [c_int; 15] = [
     SIGTERM,
     SIGINT,
     SIGHUP,
@@ -31,6 +32,7 @@ const FORWARDED: [c_int; 14] = [
     libc::SIGALRM,
     libc::SIGABRT,
     libc::SIGCONT,
+    libc::SIGTSTP,
     libc::SIGURG,
     libc::SIGXCPU,
     libc::SIGPWR,
@@ -39,6 +41,21 @@ const FORWARDED: [c_int; 14] = [
 
 pub fn asks_to_stop(signal: c_int) -> bool {
     matches!(signal, SIGTERM | SIGINT | SIGHUP | SIGQUIT)
+}
+
+/// As under `nohup`. The job has inherited that too.
+pub fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: this only reads the disposition, into plain data.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Lets one of the blocked signals do to us what it does to any process.
+pub fn take_default_action(signal: Signal) {
+    let set = SigSet::from(signal);
+    let _ = raise(signal).and_then(|()| set.thread_unblock()).and_then(|()| set.thread_block());
 }
 
 /// Rust ignores SIGPIPE before `main`, so how we inherited it is noted earlier still.
@@ -79,6 +96,7 @@ pub struct Signals {
     blocked: sigset_t,
     restorer: Restorer,
     witness: Option<Witness>,
+    had_ctrl_c: bool,
 }
 
 impl Signals {
@@ -98,11 +116,19 @@ impl Signals {
             let sigchld = libc::signal(SIGCHLD, libc::SIG_DFL);
             (blocked, Restorer { mask, sigchld })
         };
-        Self { blocked, restorer, witness: None }
+        Self { blocked, restorer, witness: None, had_ctrl_c: false }
     }
 
     pub fn restorer(&self) -> Restorer {
         self.restorer
+    }
+
+    /// A shell leaves its loop only if its child has died of Ctrl-C, and then reports 130 itself.
+    /// A session's leader has no such shell above it.
+    pub fn pass_on_ctrl_c(&self) {
+        if self.had_ctrl_c && getsid(None) != Ok(Pid::this()) {
+            take_default_action(Signal::SIGINT);
+        }
     }
 
     fn take(&self, timeout: Duration) -> Option<libc::siginfo_t> {
@@ -147,7 +173,9 @@ impl Signals {
         let shares_group = getpgid(Some(job)) == Ok(getpgrp());
         for info in &arrived {
             let signal = info.si_signo;
-            let from_keyboard = info.si_code == libc::SI_KERNEL && matches!(signal, SIGINT | SIGQUIT);
+            let from_keyboard =
+                info.si_code == libc::SI_KERNEL && matches!(signal, SIGINT | SIGQUIT | libc::SIGTSTP);
+            self.had_ctrl_c |= from_keyboard && signal == SIGINT;
             let had_it = shares_group && (from_keyboard || sent_to_group >> (signal - 1) & 1 == 1);
             // The job may have asked for its window's size before we passed that on.
             if signal == SIGWINCH {

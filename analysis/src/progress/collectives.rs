@@ -31,14 +31,14 @@ pub fn table(rows: &[Collective]) -> Vec<CollectiveResult> {
     rows.iter().map(result).collect()
 }
 
-/// `out_of_bounds` is the count on the closing line.
-pub fn wrong_values(rows: &[Collective], out_of_bounds: Option<f64>) -> Option<Finding> {
+/// `out_of_bounds` is what the closing line says.
+pub fn wrong_values(rows: &[Collective], out_of_bounds: bool) -> Option<Finding> {
     let is_wrong = |row: &&Collective| {
         [row.out_of_place, row.in_place].iter().flatten().any(|timing| timing.wrong > Some(0.0))
     };
     let sizes = Vec::from_iter(rows.iter().filter(is_wrong).take(8).map(|row| row.size_bytes.to_string()));
     let place = match &sizes[..] {
-        [] if out_of_bounds > Some(0.0) => String::new(),
+        [] if out_of_bounds => String::new(),
         [] => return None,
         _ => format!(" for messages of {} bytes", sizes.join(", ")),
     };

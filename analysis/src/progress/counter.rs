@@ -7,6 +7,8 @@
 use trainmeter_proto::Step;
 
 const LINES_THAT_PROVE_A_RESTART: usize = 4;
+/// No rank lags so far by the lines' own timestamps.
+const SILENCE_THAT_PROVES_A_RESTART_S: f64 = 120.0;
 const MOST_LAGGERS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -62,6 +64,8 @@ impl Line {
 
 #[derive(Default)]
 pub struct Counter {
+    /// The job has said so, and its next line is the first.
+    pub begins_again: bool,
     /// The highest step so far, held back for what its repeats may add.
     newest: Option<Line>,
     /// Steps in earlier epochs.
@@ -77,6 +81,9 @@ pub struct Counter {
 impl Counter {
     pub fn push(&mut self, step: Step, arrived_s: Option<f64>, emit: &mut impl FnMut(Line)) {
         let mut line = Line { count: step.step, step, arrived_s, begins: Begins::Segment };
+        if std::mem::take(&mut self.begins_again) {
+            self.flush(emit);
+        }
         let Some(newest) = &mut self.newest else {
             self.newest = Some(line);
             return;
@@ -133,8 +140,10 @@ impl Counter {
             Some(place) if place > line.place() => self.rewound.clear(),
             _ => {}
         }
+        let newest_s = self.newest.as_ref().and_then(|newest| newest.step.unix_time_s);
+        let silence_s = line.step.unix_time_s.zip(newest_s).map_or(0.0, |(now_s, then_s)| now_s - then_s);
         self.rewound.push(line);
-        if self.rewound.len() >= LINES_THAT_PROVE_A_RESTART {
+        if self.rewound.len() >= LINES_THAT_PROVE_A_RESTART || silence_s > SILENCE_THAT_PROVES_A_RESTART_S {
             let restarted = std::mem::take(&mut self.rewound);
             self.flush(emit);
             for line in restarted {

@@ -25,7 +25,7 @@ pub use report::Report;
 
 use crate::attempt::Attempt;
 use crate::fold::{Row, RowData, Sink};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use track::Track;
 use trainmeter_proto::fact::Value;
@@ -37,6 +37,15 @@ const DETAILED_INTERVALS: usize = 8192;
 const COARSE_INTERVALS: usize = 256;
 const MOST_FACTS: usize = 4096;
 const MOST_COLLECTIVES: usize = 4096;
+
+/// The facts by which one rate is turned into another.
+const SHAPE: [FactKind; 5] = [
+    FactKind::SamplesPerStep,
+    FactKind::TokensPerStep,
+    FactKind::SequenceLength,
+    FactKind::WorldSize,
+    FactKind::Processes,
+];
 
 /// A row of the steps table.
 pub struct StepRow {
@@ -85,6 +94,8 @@ pub struct Progress {
     /// By attempt, source, origin and series.
     indexes: BTreeMap<(usize, String, String, String), usize>,
     facts: BTreeMap<(String, FactKind, String), Value>,
+    /// Facts that changed in mid-run, and so hold for only some of the steps.
+    changed: BTreeSet<(String, FactKind)>,
     reported: BTreeMap<(String, Unit, Scope), f64>,
     collectives: Vec<Collective>,
     /// By attempt: a crash, and how many steps have come after it.
@@ -115,7 +126,18 @@ impl Progress {
     }
 
     pub fn fact(&mut self, fact: Fact, attempt: usize) {
-        match (fact.kind(), fact.value) {
+        let kind = fact.kind();
+        let of_attempt = self.tracks.iter_mut().filter(|track| track.attempt == attempt);
+        match (kind, fact.value) {
+            (FactKind::Restart, _) => {
+                let is_meant =
+                    |track: &&mut Track| fact.source == "launcher" || track.source.starts_with(&fact.source);
+                of_attempt.filter(is_meant).for_each(Track::begin_again);
+            }
+            (FactKind::EvaluationBar, Some(Value::Text(series))) => {
+                of_attempt.filter(|track| track.series == series).for_each(|track| track.is_disowned = true);
+                self.indexes.retain(|_, position| !self.tracks[*position].is_disowned);
+            }
             (FactKind::Crash, Some(Value::Text(text))) => {
                 // The first of a cascade is the cause; the launcher's own traceback follows it.
                 let known = self.crashes.entry(attempt).or_insert((text.clone(), 0));
@@ -124,7 +146,18 @@ impl Progress {
                 }
             }
             (kind, Some(value)) if self.facts.len() < MOST_FACTS => {
-                self.facts.insert((fact.source, kind, fact.name), value);
+                let known = self.facts.insert((fact.source.clone(), kind, fact.name), value.clone());
+                let has_trained = || {
+                    self.tracks.iter().any(|track| {
+                        track.seen.lines > 0
+                            && (track.source == fact.source
+                                || self.fact_of(&fact.source, FactKind::TrainingBar).is_some()
+                                || fact.source == "launcher")
+                    })
+                };
+                if SHAPE.contains(&kind) && known.is_some_and(|known| known != value) && has_trained() {
+                    self.changed.insert((fact.source, kind));
+                }
             }
             _ => {}
         }
@@ -148,6 +181,7 @@ impl Progress {
             let attempt = &attempts[track.attempt];
             track.flush(&mut |row, at_s| emit(row, at_s, attempt, sink));
         }
+        self.tracks.retain(|track| !track.is_disowned);
         // A framework can say which plain bar is its training only after that
         // has begun. Its other bars evaluate and predict.
         let claim = self.facts.iter().find(|((_, kind, _), _)| *kind == FactKind::TrainingBar);
@@ -163,7 +197,7 @@ impl Progress {
     }
 
     fn number_of(&self, source: &str, kind: FactKind) -> Option<f64> {
-        match self.fact_of(source, kind)? {
+        match self.fact_of(source, kind).filter(|_| !self.changed.contains(&(source.to_owned(), kind)))? {
             Value::Number(number) => Some(*number).filter(|number| number.is_finite() && *number > 0.0),
             Value::Text(_) => None,
         }

@@ -78,12 +78,15 @@ impl Progress {
         let sources = self.sources(&names, attempts, declared, world_size);
         report.throughput = self.throughput(&sources);
         self.add_metrics(&sources, &mut report, missing);
-        let out_of_bounds = report.metrics.get("out_of_bounds_values").and_then(serde_json::Value::as_f64);
+        let out_of_bounds =
+            self.facts.get(&(collectives::SOURCE.into(), FactKind::Metric, "out_of_bounds_values".into()));
+        let out_of_bounds = matches!(out_of_bounds, Some(Value::Number(count)) if *count > 0.0);
         report.findings.extend(collectives::wrong_values(&self.collectives, out_of_bounds));
         report.findings.extend(findings::disagreements(&sources));
         let leader = sources.first().and_then(|source| Some((source, source.voice.as_ref()?)));
         if let Some((source, voice)) = leader {
             describe_steps(source, voice, span, &mut report);
+            report.findings.extend(self.mixtures(source.name, voice));
         }
         report.ended_early = self.ended_early(attempts, leader.map(|(_, voice)| voice));
         explain(&report, leader.map(|(_, voice)| voice), declared, missing);

@@ -40,7 +40,7 @@ fn batch_medians(paces: &[f64], size: usize) -> Vec<f64> {
     paces.chunks_exact(size).filter_map(|batch| median(batch.to_vec())).collect()
 }
 
-/// How many of these times per unit of work are warm-up; at most half.
+/// How many of these times per unit of work are warm-up.
 ///
 /// This is MSER, the cut that leaves the smallest standard error, but on the
 /// medians of batches: on their means, one stall would pass for warm-up
@@ -48,7 +48,7 @@ fn batch_medians(paces: &[f64], size: usize) -> Vec<f64> {
 pub fn warmup(paces: &[f64]) -> usize {
     let size = (paces.len() / 10).clamp(1, WARMUP_BATCH) | 1;
     let batches = batch_medians(paces, size);
-    let Some(typical) = median(paces[paces.len() / 2..].to_vec()) else {
+    let Some(typical) = median(paces[paces.len().div_ceil(2)..].to_vec()) else {
         return 0;
     };
     // By cut: the variance and the number of the batches that remain.
@@ -80,7 +80,10 @@ pub fn warmup(paces: &[f64]) -> usize {
     let early =
         paces.iter().enumerate().skip(cut).take(size).filter(|(_, pace)| cut == 0 && **pace > 3.0 * typical);
     let cut = early.max_by_key(|(index, _)| *index).map_or(cut, |(index, _)| index + 1);
-    (cut + paces[cut..].iter().take_while(is_outlier).count()).min(paces.len() / 2)
+    let cut = (cut + paces[cut..].iter().take_while(is_outlier).count()).min(paces.len() / 2);
+    // After compiling, a framework that queues its work reports steps that it has not yet done.
+    let is_queued = |pace: &&f64| paces[0] > 3.0 * typical && **pace < typical / 5.0;
+    cut + paces[cut..].iter().take_while(is_queued).count()
 }
 
 /// The change in speed from the first third to the last, if it is more than noise.

@@ -4,7 +4,9 @@ use super::interval::{Amounts, Interval, STEPS};
 use super::statistics::median;
 
 /// A counter that moves this many times its usual distance may have been resumed.
-const JUMP_STRIDES: f64 = 10.0;
+const JUMP_STRIDES: f64 = 3.0;
+/// The same, where nothing tells how much time has passed.
+const BLIND_JUMP_STRIDES: f64 = 10.0;
 /// Past this share, the pauses cannot be told from the training around them.
 const MOST_PAUSED: f64 = 0.75;
 
@@ -23,7 +25,7 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    pub fn new(capacity: usize, boundaries: [Option<i64>; 2]) -> Self {
+    pub const fn new(capacity: usize, boundaries: [Option<i64>; 2]) -> Self {
         Self { intervals: Vec::new(), marked: 0, capacity, boundaries, includes_pauses: false }
     }
 
@@ -66,15 +68,13 @@ impl Timeline {
             .or(usual(|interval| interval.spent_s() / interval.steps()));
         // Time that lines which arrive in a burst have not yet been charged.
         let mut credit_s = 0.0;
-        for interval in new {
+        let mut previous_steps = 0.0;
+        for index in 0..new.len() {
+            let beside = new.get(index + 1).map_or(0.0, Interval::steps).max(previous_steps);
+            let interval = &mut new[index];
+            previous_steps = interval.steps();
             let expected_s = interval.steps() * step_s.unwrap_or(0.0);
-            let evidence_s = if interval.is_quoted {
-                interval.wall_s.unwrap_or(0.0)
-            } else {
-                interval.own_s.max(interval.spent_s())
-            };
-            let time_confirms = evidence_s >= expected_s / 1.5 && (evidence_s > 0.0 || !interval.is_quoted);
-            if interval.steps() > JUMP_STRIDES * stride && !time_confirms {
+            if is_jump(interval, stride.max(beside), expected_s) {
                 *interval = Interval {
                     from_count: interval.to_count - 1,
                     begins_segment: true,
@@ -94,7 +94,12 @@ impl Timeline {
             };
             let is_between_epochs = !interval.is_measured() && !interval.begins_segment;
             if (interval.after_pause && pauses_count) || is_between_epochs {
-                (interval.amounts, interval.step_s) = (Amounts::default(), None);
+                // Some frameworks stop their own timer meanwhile.
+                let is_unaffected =
+                    interval.is_quoted && interval.own_s > 0.0 && interval.own_s < 1.1 * expected_s;
+                if !is_unaffected {
+                    (interval.amounts, interval.step_s) = (Amounts::default(), None);
+                }
                 interval.pause_s = excess_s;
             } else if step_s.is_some_and(|step_s| {
                 excess_s > (2.0 * step_s).max(expected_s / 2.0).max(least_stall_s(interval))
@@ -122,6 +127,16 @@ impl Timeline {
         });
         self.marked = self.intervals.len();
         self.capacity = self.capacity.max(self.marked + self.marked / 2);
+    }
+}
+
+/// Whether the counter moved further than its steps can have taken it.
+fn is_jump(interval: &Interval, stride: f64, expected_s: f64) -> bool {
+    let passed_s =
+        if interval.is_quoted { interval.wall_s } else { Some(interval.own_s.max(interval.spent_s())) };
+    match passed_s {
+        Some(passed_s) => interval.steps() > JUMP_STRIDES * stride && passed_s < expected_s / 1.5,
+        None => interval.steps() > BLIND_JUMP_STRIDES * stride,
     }
 }
 

@@ -18,12 +18,16 @@ const SPEEDS: Range<f64> = 1e-12..1e18;
 const AMOUNTS: Range<f64> = 0.0..1e18;
 const MOST_METRICS: usize = 256;
 
+static NO_TIMELINE: Timeline = Timeline::new(0, [None; 2]);
+
 type EmitRow<'e> = dyn FnMut(&StepRow, Option<f64>) + 'e;
 
 pub struct Track {
     pub source: String,
     pub series: String,
     pub attempt: usize,
+    /// It turned out to be an evaluation.
+    pub is_disowned: bool,
     counter: Counter,
     pub seen: Seen,
 }
@@ -46,6 +50,10 @@ pub struct Seen {
     /// The last digit of the printed speed, as a share of it.
     rounding: f64,
     is_timed_by_arrival: bool,
+    /// Whether the lines' own timing is exact enough to need no second opinion.
+    is_exact: bool,
+    /// Lines whose timestamp is earlier than the previous line's.
+    backward_stamps: u64,
     printed: (PrintedTimer, Timeline),
     /// Timestamps count as printed.
     stamps: ClockTimer,
@@ -61,6 +69,7 @@ impl Track {
             source: step.source.clone(),
             series: step.series.clone(),
             attempt: index,
+            is_disowned: false,
             counter: Counter::default(),
             seen: Seen {
                 started_s: (!attempt.start.saved_log).then_some(attempt.started_s),
@@ -76,6 +85,8 @@ impl Track {
                 metrics: BTreeMap::new(),
                 rounding: 0.0,
                 is_timed_by_arrival: false,
+                is_exact: false,
+                backward_stamps: 0,
                 printed: (PrintedTimer::default(), timeline()),
                 stamps: ClockTimer::default(),
                 arrival: (ClockTimer::default(), timeline()),
@@ -94,6 +105,10 @@ impl Track {
         }
         let arrived_s = self.seen.started_s.map(|_| arrived_s);
         self.counter.push(step, arrived_s, &mut |line| self.seen.take(line, emit));
+    }
+
+    pub fn begin_again(&mut self) {
+        self.counter.begins_again = true;
     }
 
     pub fn flush(&mut self, emit: &mut EmitRow<'_>) {
@@ -189,10 +204,11 @@ impl Seen {
         }
         let is_running_step_time = step.averaging() == Averaging::Running
             && step.figures.first().is_none_or(|figure| figure.unit() == Unit::SecondsPerStep);
-        let has_coarse_stamp = !has_own_speed
-            && step.unix_time_s.is_some_and(|time| time.fract() == 0.0)
-            && step.source != "events";
-        if line.arrived_s.is_some() && (step.elapsed_s.is_some() || is_running_step_time || has_coarse_stamp)
+        let stamp_s = step.unix_time_s.filter(|_| !has_own_speed);
+        self.is_exact |= stamp_s.is_some_and(|stamp_s| stamp_s.fract() != 0.0 || step.source == "events");
+        let previous_s = self.last.as_ref().and_then(|last| last.unix_time_s).filter(|_| !begins_segment);
+        self.backward_stamps += u64::from(stamp_s.is_some() && stamp_s < previous_s);
+        if line.arrived_s.is_some() && (step.elapsed_s.is_some() || is_running_step_time || stamp_s.is_some())
         {
             let (timer, timeline) = &mut self.arrival;
             let timed = timer.time(interval, &line, line.arrived_s, self.slot);
@@ -226,7 +242,12 @@ impl Seen {
             (seconds / steps, seconds)
         };
         let ((printed, _), (arrived, span_s)) = (pace(&self.printed.1), pace(&self.arrival.1));
-        let agrees = printed.is_nan() || (arrived / printed - 1.0).abs() <= AGREEMENT + self.rounding;
+        if self.backward_stamps * 5 > self.lines {
+            // The stamps are no clock: they are durations, or come from clocks that differ.
+            return (if span_s >= SHORTEST_ARRIVAL_SPAN_S { &self.arrival.1 } else { &NO_TIMELINE }, 0.0);
+        }
+        let refines = !self.is_exact && (arrived / printed - 1.0).abs() <= AGREEMENT + self.rounding;
+        let agrees = printed.is_nan() || refines;
         match agrees && span_s >= SHORTEST_ARRIVAL_SPAN_S {
             true => (&self.arrival.1, 0.0),
             false => (&self.printed.1, self.rounding / 2.0),

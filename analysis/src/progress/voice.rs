@@ -6,6 +6,9 @@ use super::track::Track;
 use crate::attempt::Attempt;
 use trainmeter_proto::Declared;
 
+/// A bar that says it trains is taken over one that ran up to this many times as long.
+const SELF_DESCRIBED_WEIGHT: f64 = 20.0;
+
 /// From a start of the job to its next.
 pub struct Segment<'a> {
     pub attempt: usize,
@@ -22,21 +25,24 @@ pub struct Voice<'a> {
     /// The change in speed over the steady window, if it is not steady.
     pub drift: Option<f64>,
     pub includes_pauses: bool,
-    rounding: f64,
+    /// How far the last printed digit may put the rate out, as a share of it.
+    pub rounding: f64,
 }
 
 /// The higher, the likelier a track is the training loop, and the more it has seen of it.
-fn merit(track: &Track) -> (bool, bool, f64) {
+fn merit(track: &Track) -> (bool, f64) {
     let seen = &track.seen;
     let intervals = &seen.timeline().0.intervals;
-    if seen.last.as_ref().is_none_or(|step| step.elapsed_s.is_none()) {
-        return (true, true, intervals.iter().map(Interval::steps).sum());
-    }
+    let Some(last) = seen.last.as_ref().filter(|step| step.elapsed_s.is_some() || step.source == "keras")
+    else {
+        return (true, intervals.iter().map(Interval::steps).sum());
+    };
     // A bar that another interrupts at every step is the loop over epochs.
-    let is_inner = seen.interrupted_lines * 2 < seen.lines;
+    let is_inner = last.elapsed_s.is_none() || seen.interrupted_lines * 2 < seen.lines;
     let label = track.series.to_lowercase();
     let says_so = label.contains("train") || label.contains("epoch") || !seen.metrics.is_empty();
-    (is_inner, says_so, intervals.iter().map(|interval| interval.own_s).sum())
+    let seconds: f64 = intervals.iter().map(|interval| interval.own_s).sum();
+    (is_inner, if says_so { SELF_DESCRIBED_WEIGHT * seconds } else { seconds })
 }
 
 fn pace(interval: &Interval, slot: Slot) -> Option<f64> {

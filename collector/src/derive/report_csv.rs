@@ -68,11 +68,15 @@ fn is_ours(report: &[u8]) -> bool {
         return report.is_empty();
     };
     let later: Vec<&str> = header.iter().skip(FIRST_COLUMNS.len()).collect();
-    let is_known = |name: &&str| name.contains('.') || KUBEBENCH_KEYS.contains(name);
-    let names_a_run = |row: csv::StringRecord| trainmeter_proto::names::check_run_id(&row[0]).is_ok();
+    let is_known = |name: &&str| {
+        let families = ["steady.", "reported.", "labels.", "metrics."];
+        families.iter().any(|family| name.starts_with(family)) || KUBEBENCH_KEYS.contains(name)
+    };
+    let complete = FIRST_COLUMNS.iter().position(|&name| name == "complete").unwrap_or(0);
+    let is_a_run = |row: csv::StringRecord| matches!(row.get(complete), Some("true" | "false"));
     report.starts_with(FIRST_COLUMNS.join(",").as_bytes())
         && later.iter().all(is_known)
-        && rows.all(|row| row.is_ok_and(names_a_run))
+        && rows.all(|row| row.is_ok_and(is_a_run))
 }
 
 const KUBEBENCH_KEYS: [&str; 14] = [
@@ -184,10 +188,15 @@ mod tests {
         };
         let ours = String::from_utf8(render(&[result]).unwrap()).unwrap();
         assert!(is_ours(ours.as_bytes()));
-        let with_a_column = ours.replace("labels.team", "notes");
-        for edited in
-            [format!("{ours}resnet50,64\n"), format!("\u{feff}{ours}"), with_a_column, "model\nvgg\n".into()]
-        {
+        let with_a_column = ours.replace("labels.team", "acc@0.5");
+        let with_a_row = format!("{ours}baseline{}\n", ",".repeat(FIRST_COLUMNS.len()));
+        for edited in [
+            with_a_row,
+            format!("{ours}resnet50,64\n"),
+            format!("\u{feff}{ours}"),
+            with_a_column,
+            "model\nvgg\n".into(),
+        ] {
             assert!(!is_ours(edited.as_bytes()), "{edited}");
         }
     }

@@ -79,15 +79,9 @@ impl OpenRun {
     }
 
     async fn prepare(&self) -> Result<()> {
-        let files = self.store.files(&self.id).await?;
-        if files.iter().any(|path| path.starts_with(&format!("{}/", layout::RECORDS))) {
-            let stored = catalog::stored(&self.store, &self.id).await?;
-            let has_ended = matches!(stored, Some(Stored::Ours(result)) if result.status != Status::Running);
-            self.has_ended.store(has_ended, Ordering::Relaxed);
-        } else if !files.is_empty() {
-            let list = format!("{}/{}", self.id, layout::FOREIGN_FILES);
-            self.store.create(&list, serde_json::to_vec(&files)?.into()).await?;
-        }
+        let stored = catalog::stored(&self.store, &self.id).await?;
+        let has_ended = matches!(stored, Some(Stored::Ours(result)) if result.status != Status::Running);
+        self.has_ended.store(has_ended, Ordering::Relaxed);
         Ok(())
     }
 

@@ -9,8 +9,8 @@ pub const WRITE_CHECKS: &str = ".trainmeter/checks";
 
 // Within a run's folder.
 pub const RECORDS: &str = "records";
-/// The files that were in the folder before our first record.
-pub const FOREIGN_FILES: &str = "records/foreign.json";
+/// Lists of the names in the folder that are ours.
+pub const CLAIMS: &str = "records/claims";
 pub const RESULT: &str = "result/result.json";
 pub const MANIFEST: &str = "manifest.json";
 

@@ -15,6 +15,7 @@ use object_store::path::Path as Key;
 use object_store::prefix::PrefixStore;
 use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode};
 use sha2::{Digest, Sha256};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -118,15 +119,21 @@ impl Store {
         }
     }
 
-    /// A file's size and SHA-256, without holding it in memory.
-    pub(crate) async fn fingerprint(&self, path: &str) -> Result<(u64, String)> {
+    pub(crate) async fn exists(&self, path: &str) -> Result<bool> {
+        match self.objects.head(&Key::parse(path)?).await {
+            Err(error) if is_absent(&error) => Ok(false),
+            found => found.map(|_| true).map_err(plainly),
+        }
+    }
+
+    /// Without holding the file in memory.
+    pub(crate) async fn sha256(&self, path: &str) -> Result<String> {
         let mut chunks = self.objects.get(&Key::parse(path)?).await.map_err(plainly)?.into_stream();
-        let (mut size, mut hasher) = (0, Sha256::new());
+        let mut hasher = Sha256::new();
         while let Some(chunk) = chunks.try_next().await.map_err(plainly)? {
-            size += chunk.len() as u64;
             hasher.update(&chunk);
         }
-        Ok((size, crate::sha256_hex(hasher)))
+        Ok(crate::sha256_hex(hasher))
     }
 
     /// Readers see the old file or the new one, whole.
@@ -149,14 +156,19 @@ impl Store {
         }
     }
 
-    /// Every file below `folder`, by its path from there, in order.
-    pub(crate) async fn files(&self, folder: &str) -> Result<Vec<String>> {
+    /// Every file below `folder`, by its path from there, in order, and its size.
+    pub(crate) async fn sizes(&self, folder: &str) -> Result<BTreeMap<String, u64>> {
         let listed = self.objects.list(Some(&Key::parse(folder)?));
-        let relative =
-            listed.map_ok(|file| file.location.as_ref().get(folder.len() + 1..).unwrap_or("").to_owned());
-        let mut files: Vec<String> = relative.try_collect().await.map_err(plainly)?;
-        files.sort();
-        Ok(files)
+        let relative = |path: &str| path.get(folder.len() + 1..).unwrap_or("").to_owned();
+        listed
+            .map_ok(|file| (relative(file.location.as_ref()), file.size))
+            .try_collect()
+            .await
+            .map_err(plainly)
+    }
+
+    pub(crate) async fn files(&self, folder: &str) -> Result<Vec<String>> {
+        Ok(self.sizes(folder).await?.into_keys().collect())
     }
 
     /// The names of the folders at the top, in order.

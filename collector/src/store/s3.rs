@@ -10,6 +10,24 @@ pub fn connect(bucket: &str, instance_credentials: bool) -> anyhow::Result<(Amaz
     let variables = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     let builder = configure(variables).with_bucket_name(bucket);
+    for (setting, variable) in [
+        (Setting::Endpoint, "AWS_ENDPOINT_URL"),
+        (Setting::S3Endpoint, "AWS_ENDPOINT_URL_S3"),
+        (Setting::StsEndpoint, "AWS_ENDPOINT_URL_STS"),
+    ] {
+        // object_store panics on a bad one.
+        let is_url = |text: String| {
+            !text.contains(' ')
+                && url::Url::parse(&text).is_ok_and(|url| ["http", "https"].contains(&url.scheme()))
+        };
+        if !builder.get_config_value(&setting).is_none_or(is_url) {
+            bail!("{variable} must be a URL, such as https://s3.example.com or http://127.0.0.1:9000");
+        }
+    }
+    let region = builder.get_config_value(&Setting::Region).unwrap_or_default();
+    if !region.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
+        bail!("AWS_REGION must be a region's name, such as us-east-1");
+    }
     let credentials = credential_source(&builder, instance_credentials)?;
     Ok((builder.build()?, credentials))
 }

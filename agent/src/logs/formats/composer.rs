@@ -5,7 +5,14 @@ use super::prelude::*;
 
 pub const ENTRY: Entry = Entry {
     name: "composer",
-    hints: &["[batch=", "Train throughput/", "Train loss/train/total"],
+    hints: &[
+        "[batch=",
+        "[token=",
+        "[sample=",
+        "Train time/batch:",
+        "Train throughput/",
+        "Train loss/train/total",
+    ],
     new: || Box::new(Composer::default()),
 };
 
@@ -23,6 +30,11 @@ impl Format for Composer {
                 total,
                 ..step(number, [], None)
             });
+        }
+        // A run whose length is given in tokens or samples counts its batches on a line of their own.
+        self.current.take_if(|_| line.contains("[token=") || line.contains("[sample="));
+        if let (None, Some(number)) = (&self.current, after(line, "Train time/batch")) {
+            self.current = Some(step(number.count(), [], None));
         }
         let Some(current) = &self.current else {
             return;

@@ -6,46 +6,65 @@ pub const ENTRY: Entry = Entry {
     name: "crash",
     hints: &[
         "Traceback (most",
-        "Error",
-        "Exception",
-        "KeyboardInterrupt",
+        "Exception ignored",
+        "--- Logging error",
         "Segmentation fault",
-        "terminate called",
+        "terminate called after",
         "exited on signal",
-        " Killed ",
+        " Killed  ",
         "(core dumped)",
     ],
     new: || Box::new(Crash::default()),
 };
 
-const LAST_WORDS: [&str; 5] =
-    ["Segmentation fault", "terminate called after", "exited on signal", " Killed  ", "(core dumped)"];
+const LONGEST_TRACEBACK_LINES: u32 = 2000;
 
 #[derive(Default)]
 struct Crash {
-    in_traceback: bool,
+    /// How many more lines may pass before the traceback must have named its exception.
+    lines_left: u32,
     /// Python has said that it goes on after the next traceback.
     harmless: bool,
 }
 
+/// `module.SomeName: message`. Source lines are indented; a prefix leaves at most one space.
+fn names_an_exception(line: &str) -> bool {
+    let class = line.strip_prefix(' ').unwrap_or(line).split(':').next().unwrap_or("");
+    let name = class.rsplit('.').next().unwrap_or("");
+    let is_camel_case = name.starts_with(char::is_uppercase) && name.chars().skip(1).any(char::is_uppercase);
+    class.chars().all(|c| c.is_alphanumeric() || c == '.' || c == '_')
+        && name.contains(char::is_lowercase)
+        && (is_camel_case || name == "Exception")
+}
+
+/// As a shell, Python, C++ or mpirun says it, and not as a model might in its text.
+fn tells_of_a_death(line: &str) -> bool {
+    let line = line.trim();
+    let from_a_shell =
+        line.contains(": line ") && (line.contains(" Killed  ") || line.contains("Segmentation fault"));
+    let alone = ["Segmentation fault", "Fatal Python error: Segm", "terminate called after"];
+    from_a_shell
+        || alone.iter().any(|words| line.starts_with(words))
+        || line.ends_with("(core dumped)")
+        || (line.contains("process rank") && line.contains("exited on signal"))
+}
+
 impl Format for Crash {
     fn read(&mut self, line: &str, found: &mut Found<'_>) {
-        self.harmless |= line.contains("Exception ignored");
+        self.harmless |= line.contains("Exception ignored") || line.contains("--- Logging error");
         if line.contains("Traceback (most recent call last)") {
-            self.in_traceback = true;
+            self.lines_left = LONGEST_TRACEBACK_LINES;
             return;
         }
-        // Source lines are indented; a prefix leaves at most one space.
-        let unindented = line.strip_prefix(' ').unwrap_or(line);
-        let class = unindented.split(':').next().unwrap_or("").trim_end();
-        let is_exception = class.chars().all(|c| c.is_alphanumeric() || c == '.' || c == '_')
-            && ["Error", "Exception", "Interrupt"].iter().any(|end| class.ends_with(end));
-        let ends_traceback = is_exception && std::mem::take(&mut self.in_traceback);
-        if (ends_traceback && !std::mem::take(&mut self.harmless))
-            || LAST_WORDS.iter().any(|words| line.contains(words))
-        {
+        let ends_traceback = self.wants_next_line() && names_an_exception(line);
+        self.lines_left = if ends_traceback { 0 } else { self.lines_left.saturating_sub(1) };
+        if (ends_traceback && !std::mem::take(&mut self.harmless)) || tells_of_a_death(line) {
             found.memory.expects_restart = true;
-            found.text(FactKind::Crash, "", line.trim());
+            found.event(FactKind::Crash, line.trim());
         }
+    }
+
+    fn wants_next_line(&self) -> bool {
+        self.lines_left > 0
     }
 }

@@ -18,6 +18,8 @@ const UNTIMED_STEPS: i64 = 2;
 #[derive(Default)]
 struct DeepSpeed {
     batch: Option<f64>,
+    /// The last batch since the last step.
+    announced: Option<f64>,
 }
 
 impl Format for DeepSpeed {
@@ -25,7 +27,12 @@ impl Format for DeepSpeed {
         if line.contains("***** Evaluating") {
             return found.pause();
         }
-        self.batch = value(after(line, "train_batch_size")).or(self.batch);
+        if let Some(batch) = value(after(line, "train_batch_size")) {
+            found.beginning_if(&["train_batch_size .."]);
+            // Two batches before any step are two engines', and a line does not say whose it is.
+            let is_another_engines = self.announced.replace(batch).is_some_and(|other| other != batch);
+            self.batch = Some(batch).filter(|_| !is_another_engines);
+        }
         found.amount(FactKind::WorldSize, value(after(line, "world_size")));
         // The old form is `EPOCH/STEP, SamplesPerSec=MEAN`.
         let number = after(line, "global_step").or_else(|| before(line, ", SamplesPerSec"));
@@ -33,8 +40,9 @@ impl Format for DeepSpeed {
         let Some(number) = number.map(Number::count) else {
             return;
         };
-        if self.batch.is_some() && timestamp_s(line).is_some() {
-            let samples = self.batch;
+        self.announced = None;
+        let samples = found.memory.declared_batch.or(self.batch);
+        if samples.is_some() && timestamp_s(line).is_some() {
             found.step(Step { samples, ..step(number, [], None) });
             found.source = "deepspeed_timer";
         }
@@ -44,7 +52,7 @@ impl Format for DeepSpeed {
             None => (after(line, "SamplesPerSec"), Averaging::Running),
         };
         found.step(Step {
-            samples: self.batch,
+            samples,
             averaging: averaging.into(),
             mean_steps: Some(number - UNTIMED_STEPS),
             ..step(number, [rate.map(|rate| rate.figure(SamplesPerS, Job))], None)

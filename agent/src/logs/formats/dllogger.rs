@@ -44,8 +44,10 @@ fn read(line: &str, found: &mut Found<'_>) {
     let (epoch, number) = match Vec::from_iter(numbers)[..] {
         _ if place.contains("Validation") => return,
         [] => return found.reported(Some(rate)),
-        // An epoch's summary repeats its steps.
-        [_] if place.contains("Epoch") || place.contains(',') => return,
+        // An epoch's summary repeats its steps, and matters only where those are not printed.
+        [epoch] if place.contains("Epoch") || place.contains(',') => {
+            return found.step(Step { series: "epochs".into(), ..step(epoch, [Some(rate)], None) });
+        }
         [number] => (None, number),
         [epoch, number] => (Some(epoch), number),
         _ => return,

@@ -13,6 +13,7 @@ fn read(line: &str, found: &mut Found<'_>) {
     if let Some((count, what)) = each_after(line, "training on").next()
         && (what.starts_with(" GPUs") || what.starts_with(" devices"))
     {
+        found.beginning_if(&["training on"]);
         found.amount(FactKind::WorldSize, Some(count.value));
     }
     found.amount(FactKind::Parameters, value(after(line, "model params")));

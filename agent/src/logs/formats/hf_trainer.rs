@@ -34,15 +34,19 @@ impl Format for Trainer {
         if line.contains("{'eval_") || line.contains("Saving model checkpoint") {
             found.pause();
         }
-        if (line.contains("{'loss'") || line.contains("{'train_runtime'"))
-            && let Some(bar) = found.memory.outer_bar.clone().filter(|_| !self.knows_bar)
-        {
-            self.knows_bar = true;
-            found.text(FactKind::TrainingBar, "", &bar);
+        if let Some(bar) = found.memory.outer_bar.clone() {
+            let has_loss = line.contains("{'loss'");
+            let timed_this_bar =
+                |runtime: Number| bar.finished && (runtime.value - bar.elapsed_s).abs() < 1.5;
+            if !self.knows_bar && (has_loss || line.contains("{'train_runtime'")) {
+                self.knows_bar = true;
+                found.text(FactKind::TrainingBar, "", &bar.series);
+            } else if !self.knows_bar && after(line, "eval_runtime").is_some_and(timed_this_bar) {
+                found.event(FactKind::EvaluationBar, &bar.series);
+            }
+            // The Trainer has one unlabelled bar for the whole run.
+            found.memory.expects_restart |= has_loss && bar.series.starts_with('/');
         }
-        // The Trainer has one bar for the whole run.
-        found.memory.expects_restart |= line.contains("{'loss'")
-            && found.memory.outer_bar.as_deref().is_some_and(|bar| bar.starts_with('/'));
         let dictionary = line.split_once("{'").map_or("", |(_, dictionary)| dictionary);
         for (name, setting) in dictionary.split(", '").filter_map(|entry| entry.split_once("': ")) {
             if let Some((number, _)) = leading(setting.trim_start_matches('\'')) {

@@ -1,16 +1,16 @@
 //! `500/500 ━━━━━━━━━━━━━━━━━━━━ 21s 42ms/step - accuracy: 0.8200 - loss: 0.5100`
 //!
-//! `evaluate` and `predict` draw the same bar, but not after an `Epoch n/m`
-//! line. A fit of one epoch has no such line, so the first bar with a loss
-//! counts too.
+//! `evaluate` draws the same bar, and a fit of one epoch prints no `Epoch n/m`.
+//! So bars are told apart by their length, and the one that took longest trains.
 
 use super::prelude::*;
 use regex::Regex;
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 pub const ENTRY: Entry = Entry {
     name: "keras",
-    hints: &["s/step", "s/sample", "- ETA: ", "s - loss: ", "Epoch "],
+    hints: &["s/step", "s/sample", "- ETA: ", "s - loss: ", "Epoch ", "Train on "],
     new: || Box::new(Keras::default()),
 };
 
@@ -19,13 +19,16 @@ static BAR: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(pattern).expect("a valid pattern")
 });
 
+const MOST_LENGTHS: usize = 64;
+
 #[derive(Default)]
 struct Keras {
     epoch: i64,
-    /// This epoch's bar has reached its end.
-    closed: bool,
-    /// The time is for each sample, as is the count.
-    counts_samples: bool,
+    is_last_epoch: bool,
+    /// By length, the last epoch in which a bar reached its end.
+    closed: BTreeMap<Option<i64>, i64>,
+    /// Old versions count samples, and say beforehand how many there are.
+    samples: Option<i64>,
 }
 
 fn time_per(line: &str, what: &str) -> Option<Number> {
@@ -35,32 +38,45 @@ fn time_per(line: &str, what: &str) -> Option<Number> {
 
 impl Format for Keras {
     fn read(&mut self, line: &str, found: &mut Found<'_>) {
-        if let Some((_, _, "")) = line.trim().strip_prefix("Epoch ").and_then(fraction) {
-            (self.epoch, self.closed) = (self.epoch + 1, false);
+        if let Some((epoch, epochs, "")) = line.trim().strip_prefix("Epoch ").and_then(fraction) {
+            (self.epoch, self.is_last_epoch) = (self.epoch + 1, epoch == epochs && epoch > 1);
             return;
         }
-        let Some(loss) = after(line, "- loss") else {
+        if let Some((samples, _)) =
+            each_after(line, "Train on").find(|(_, what)| what.starts_with(" samples"))
+        {
+            self.samples = Some(samples.count());
+        }
+        if !line.contains("loss: ") {
             return;
-        };
+        }
         let Some(bar) = BAR.captures_iter(line).last() else {
             return;
         };
         let line = &line[bar.get_match().start()..];
         let validated = after(line, "val_loss").inspect(|loss| found.metric("val_loss", loss.value));
-        let (Ok(done), false) = (bar[1].parse::<i64>(), self.closed) else {
+        let (Ok(done), total) = (bar[1].parse::<i64>(), bar[2].parse().ok()) else {
             return;
         };
-        let total = bar[2].parse().ok();
-        self.closed = total == Some(done) || validated.is_some();
-        self.counts_samples |= line.contains("s/sample");
+        match self.closed.get(&total) {
+            Some(&epoch) if epoch == self.epoch => return,
+            // A bar of a new length comes after the fit.
+            None if self.is_last_epoch && total.is_some() && !self.closed.is_empty() => return,
+            _ => {}
+        }
+        let is_closing = total == Some(done) || validated.is_some();
+        if is_closing && self.closed.len() < MOST_LENGTHS {
+            self.closed.insert(total, self.epoch);
+        }
+        let counts_samples = line.contains("s/sample") || (total.is_some() && total == self.samples);
 
         // Only the last draw shows the time taken; the others show the time left.
-        let taken = bar.get(3).filter(|_| self.closed).and_then(|taken| leading(taken.as_str()));
+        let taken = bar.get(3).filter(|_| is_closing).and_then(|taken| leading(taken.as_str()));
         let from_total = taken.map(|(taken, _)| taken.times(1.0 / done as f64));
         let times = [time_per(line, "step"), time_per(line, "sample"), from_total];
         let time = times.into_iter().flatten().filter(|time| time.value > 0.0);
         let time = time.min_by(|a, b| a.resolution.total_cmp(&b.resolution));
-        let figure = time.map(|time| match self.counts_samples {
+        let figure = time.map(|time| match counts_samples {
             true => time.times(time.value.powi(-2)).figure(SamplesPerS, Job),
             false => time.step_time(),
         });
@@ -71,8 +87,9 @@ impl Format for Keras {
             // The mean leaves out the first step, which compiles.
             mean_steps: Some(done - 1),
             after_pause: validated.is_some(),
-            counts_work: self.counts_samples,
-            ..step(done, [figure], Some(loss))
+            counts_work: counts_samples,
+            series: bar[2].into(),
+            ..step(done, [figure], after(line, "- loss"))
         });
     }
 }

@@ -9,5 +9,6 @@ pub const ENTRY: Entry = Entry {
 };
 
 fn read(line: &str, found: &mut Found<'_>) {
+    found.beginning_if(&["dist_world_size="]);
     found.amount(FactKind::WorldSize, value(after_any(line, &["dist_world_size", "Starting with"])));
 }

@@ -18,14 +18,17 @@ struct LlmC {
 impl Format for LlmC {
     fn read(&mut self, line: &str, found: &mut Found<'_>) {
         let setting = |name: &str| value(after(&line.replace('|', " "), name));
-        let (Some((number, total @ Some(_))), Some(time)) = (counter(line, "step"), before(line, " ms"))
+        let loss = after(line, "loss");
+        let (Some((number, total @ Some(_))), Some(time), Some(_)) =
+            (counter(line, "step"), before(line, " ms"), loss)
         else {
+            found.beginning_if(&["| num_processes"]);
             self.tokens = value(after(line, "total_batch_size")).or(self.tokens);
             found.amount(FactKind::WorldSize, setting("num_processes"));
             return found.amount(FactKind::Parameters, setting("num_parameters"));
         };
         let rate = before(line, "tok/s").filter(|_| self.tokens.is_none());
         let figures = [Some(time.times(1e-3).step_time()), rate.map(|rate| rate.figure(TokensPerS, Job))];
-        found.step(Step { total, tokens: self.tokens, ..step(number, figures, after(line, "loss")) });
+        found.step(Step { total, tokens: self.tokens, ..step(number, figures, loss) });
     }
 }

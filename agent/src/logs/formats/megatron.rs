@@ -7,14 +7,22 @@ use super::prelude::*;
 
 pub const ENTRY: Entry = Entry {
     name: "megatron",
-    hints: &["elapsed time per iteration", " ....", "using world size"],
+    hints: &[
+        "elapsed time per iteration",
+        " ....",
+        "using world size",
+        "successfully loaded checkpoint",
+        "before the start of training step",
+        "validation loss at",
+        "saving checkpoint at",
+    ],
     new: || Box::new(Megatron::default()),
 };
 
 #[derive(Default)]
 struct Megatron {
-    /// The last line's iteration and consumed samples.
-    last: Option<(i64, f64)>,
+    /// The last line's iteration, and the samples and tokens consumed by then.
+    last: Option<(i64, [Option<f64>; 2])>,
     fp8: bool,
 }
 
@@ -25,11 +33,17 @@ impl Format for Megatron {
         let (Some(time), Some((iteration, total))) = (time, counter(line, "iteration")) else {
             return self.read_argument(line, found);
         };
-        let consumed = value(after(line, "consumed samples")).map(|samples| (iteration, samples));
-        let rise = std::mem::replace(&mut self.last, consumed).zip(consumed);
-        let rise = rise.map(|(before, now)| (now.1 - before.1) / (now.0 - before.0) as f64);
-        let samples = value(after(line, "global batch size")).or(rise);
-        let tflops = after_any(line, &["(TFLOP/s/GPU)", "TFLOPs", "TFLOP/s/GPU"]);
+        let consumed = ["consumed samples", "consumed tokens"].map(|key| value(after(line, key)));
+        let last = self.last.replace((iteration, consumed));
+        let rise = |index: usize| {
+            let (then, before) = last.filter(|(then, _)| *then < iteration)?;
+            Some((consumed[index]? - before[index]?) / (iteration - then) as f64)
+        };
+        let samples = value(after(line, "global batch size")).or(rise(0));
+        let samples = samples.or_else(|| Some(after(line, "samples/sec")?.value * time.value));
+        let neox_tflops = each_after(line, "flops per GPU").find(|(_, unit)| unit.starts_with("TFLOPS"));
+        let tflops = after_any(line, &["(TFLOP/s/GPU)", "TFLOPs", "TFLOP/s/GPU"])
+            .or(neox_tflops.map(|(rate, _)| rate));
         let device_tokens = after_any(line, &["(tokens/s/GPU)", "tokens per gpu per second (tgs)"]);
         let figures = [
             Some(time.step_time()),
@@ -41,7 +55,8 @@ impl Format for Megatron {
             samples,
             tokens: samples
                 .zip(value(after(line, "actual seqlen")))
-                .map(|(samples, length)| samples * length),
+                .map(|(samples, length)| samples * length)
+                .or(rise(1)),
             ..step(iteration, figures, after_any(line, &["lm loss", "lm_loss", "loss"]))
         });
     }
@@ -49,6 +64,14 @@ impl Format for Megatron {
 
 impl Megatron {
     fn read_argument(&mut self, line: &str, found: &mut Found<'_>) {
+        found.beginning_if(&[
+            "using world size",
+            "successfully loaded checkpoint",
+            "before the start of training",
+        ]);
+        if line.contains("validation loss at") || line.contains("saving checkpoint at") {
+            found.pause();
+        }
         found.amount(FactKind::WorldSize, value(after(line, "using world size")));
         let Some((name, setting)) = line.split_once(" ....") else {
             return;

@@ -34,6 +34,11 @@ use std::sync::LazyLock;
 /// Reads one rank's lines, in order.
 pub trait Format: Send {
     fn read(&mut self, line: &str, found: &mut Found<'_>);
+
+    /// Whether it must see the next line even if that has none of its hints.
+    fn wants_next_line(&self) -> bool {
+        false
+    }
 }
 
 /// A format that needs no memory is just a function.

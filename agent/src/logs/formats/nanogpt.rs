@@ -1,15 +1,24 @@
-//! nanoGPT's `iter 50: loss 4.2000, time 500.00ms`, and
+//! nanoGPT's `iter 50: loss 4.2000, time 500.00ms`,
+//! build-nanogpt's and nanochat's `step 50 | loss: 4.2 | dt: 500.00ms | tok/sec: 1,048,576`, and
 //! modded-nanogpt's `step:50/1750 train_time:7500ms step_avg:150.00ms`.
 
 use super::prelude::*;
 
 pub const ENTRY: Entry = Entry {
     name: "nanogpt",
-    hints: &["iter ", ": train loss", "step_avg", "tokens per iteration will be", "number of parameters: "],
+    hints: &[
+        "iter ",
+        ": train loss",
+        "step_avg",
+        "tok/sec",
+        "tokens per iteration will be",
+        "number of parameters: ",
+    ],
     new: || Box::new(read),
 };
 
 fn read(line: &str, found: &mut Found<'_>) {
+    found.beginning_if(&["tokens per iteration will be"]);
     found.amount(FactKind::TokensPerStep, value(after(line, "tokens per iteration will be")));
     if let Some((count, "M")) = each_after(line.trim_end(), "number of parameters:").next() {
         found.amount(FactKind::Parameters, Some(count.value * 1e6));
@@ -27,6 +36,13 @@ fn read(line: &str, found: &mut Found<'_>) {
         (after(line, "iter"), after(line, "loss"), milliseconds("time"))
     {
         found.step(step(number.count(), [Some(time.step_time())], Some(loss)));
+    }
+    if let (Some((number, total)), Some(time), Some(loss)) =
+        (counter(line, "step"), milliseconds("dt"), after(line, "loss"))
+    {
+        let figures =
+            [Some(time.step_time()), after(line, "tok/sec").map(|rate| rate.figure(TokensPerS, Job))];
+        found.step(Step { total, ..step(number, figures, Some(loss)) });
     }
     if let (Some((number, total)), Some(mean)) = (counter(line, "step"), milliseconds("step_avg")) {
         // Early versions leave ten steps out of the mean; the total time tells how many it covers.

@@ -60,6 +60,7 @@ struct TfCnn {
 impl Format for TfCnn {
     fn read(&mut self, line: &str, found: &mut Found<'_>) {
         self.read_header(line.splitn(5, '|').last().unwrap_or(line).trim_start());
+        found.beginning_if(&["TensorFlow: "]);
         let Some((rate, rest)) = each_after(line, "images/sec:").next() else {
             return;
         };

@@ -34,12 +34,16 @@ impl Format for Titan {
             return found
                 .step(Step { total: self.total, ..step(number.count(), figures, after(line, "loss")) });
         }
+        found.beginning_if(&["Training starts at"]);
         found.amount(FactKind::SamplesPerStep, value(after(line, "global batch size")));
         found.amount(FactKind::SequenceLength, value(after(line, "sequence length")));
         self.total = after(line, "total steps").map(Number::count).or(self.total);
         // A mixture of experts uses only some of its parameters for each token.
         self.sparse |= line.contains("sparse") || line.to_lowercase().contains("moe");
         found.amount(FactKind::Parameters, value(before(line, "total parameters")).filter(|_| !self.sparse));
+        // `device mesh with parallelism: pp=1, dp_replicate=1, dp_shard=8, cp=1, tp=1, ep=1`; experts reuse the others.
+        let degrees = ["pp=", "dp_replicate=", "dp_shard=", "cp=", "tp="].map(|key| value(after(line, key)));
+        found.amount(FactKind::WorldSize, degrees.into_iter().product());
         // `Building 2-D device mesh with ['dp_shard', 'tp'], [4, 2]`
         if let Some((_, sizes)) = line.rsplit_once("], [").filter(|_| line.contains("device mesh with")) {
             let sizes = sizes.split(", ").map(|size| Some(leading(size)?.0.value));

@@ -7,20 +7,22 @@
 
 use super::prelude::*;
 use super::progress_bar::{Draw, draws};
-use trainmeter_proto::{Scope, Unit};
+use crate::logs::found::OuterBar;
+use trainmeter_proto::Unit;
 
 pub const ENTRY: Entry = Entry {
     name: "tqdm",
-    hints: &["/s]", "/s,", "s/it", "it/s", "%|", "s/step", "s/batch", "GPU available: "],
+    hints: &["/s]", "/s,", "s/it", "it/s", "%|", "s/step", "s/ba", "GPU available: "],
     new: || Box::new(Bars::default()),
 };
 
 const MOST_BARS: usize = 16;
 
 /// The starts of words that mark a bar as something other than training.
-const NOT_TRAINING: [&str; 41] = [
+const NOT_TRAINING: [&str; 42] = [
     "eval",
-    "val",
+    "valid",
+    "shuffl",
     "test",
     "sanity",
     "predict",
@@ -80,6 +82,7 @@ struct Bar {
     /// Another bar has moved since this one did.
     interrupted: bool,
     postfix: String,
+    has_shown_loss: bool,
 }
 
 enum Role {
@@ -91,16 +94,31 @@ enum Role {
 
 fn role(draw: &Draw<'_>) -> Role {
     let label = draw.label.to_lowercase();
-    // What follows `=` or `:` is a value, such as the validation loss in a training bar's label.
-    let title = label.split(['=', ':', '|', ',']).next().unwrap_or("");
-    let words = || title.split(|c: char| !c.is_alphabetic() && c != '_').filter(|word| !word.is_empty());
-    let is_other_work =
-        |word: &str| !word.ends_with("loss") && NOT_TRAINING.iter().any(|start| word.starts_with(start));
-    if words().any(is_other_work) {
+    let words = Vec::from_iter(
+        label.split(|c: char| !c.is_alphanumeric() && !"_.".contains(c)).filter(|word| !word.is_empty()),
+    );
+    // `val loss` and `test 0.93` in a label are values, not what the bar does.
+    let names_a_value = |next: &&str| {
+        ["loss", "acc", "ppl", "error", "score"].iter().any(|name| next.starts_with(name))
+            || (next.contains('.') && next.parse::<f64>().is_ok())
+    };
+    let trains = |(index, word): (usize, &&str)| match word.trim_end_matches('.') {
+        _ if words.get(index + 1).is_some_and(names_a_value)
+            || word.split('_').skip(1).any(|part| names_a_value(&part)) =>
+        {
+            None
+        }
+        "val" | "dev" => Some(false),
+        word if word.starts_with("train") => Some(true),
+        word => NOT_TRAINING.iter().any(|start| word.starts_with(start)).then_some(false),
+    };
+    // The first word that says either: `Training generator`, but `Generating train split`.
+    let verdict = words.iter().enumerate().find_map(trains);
+    if verdict == Some(false) {
         return Role::Pause;
     }
-    let says_training = words().any(|word| word.starts_with("train") || word == "epoch");
-    let counts_epochs = words().next_back().is_some_and(|word| word.starts_with("epoch"))
+    let says_training = verdict.is_some() || words.contains(&"epoch");
+    let counts_epochs = words.last().is_some_and(|word| word.starts_with("epoch"))
         && !label.contains(|c: char| c.is_ascii_digit());
     match draw.unit.to_lowercase().trim_end_matches("es").trim_end_matches('s') {
         "epoch" => Role::Nothing,
@@ -108,6 +126,7 @@ fn role(draw: &Draw<'_>) -> Role {
         "" | "it" | "iter" | "iteration" | "step" | "batch" | "update" => Role::Counts(StepsPerS),
         "img" | "imag" | "image" | "sampl" | "sample" | "seq" => Role::Counts(SamplesPerS),
         "exampl" | "example" if says_training => Role::Counts(SamplesPerS),
+        "ba" if says_training => Role::Counts(StepsPerS),
         "tok" | "token" => Role::Counts(TokensPerS),
         _ => Role::Pause,
     }
@@ -161,7 +180,12 @@ impl Bars {
         let job_restarted =
             restarted && !bar.finished && (resumes || std::mem::take(&mut found.memory.expects_restart));
         let (pass, interrupted) = (bar.pass + i64::from(restarted && !job_restarted), bar.interrupted);
+        let loss_keys = ["loss", "train_loss", "train_loss_step", "Loss"];
+        let loss = after_any(draw.postfix, &loss_keys).or_else(|| after_any(draw.label, &loss_keys));
+        // Evaluation can have a bar just like training's, but for the loss.
+        let is_a_twin = bar.has_shown_loss && loss.is_none() && pass > 0 && draw.done > 0;
         *bar = Bar {
+            has_shown_loss: bar.has_shown_loss || loss.is_some(),
             series: series.clone(),
             done: draw.done,
             elapsed_s: draw.elapsed_s,
@@ -174,18 +198,23 @@ impl Bars {
             other.interrupted = true;
         }
         let outer = self.bars.iter().find(|bar| !bar.finished || bar.series == series);
-        found.memory.outer_bar = outer.map(|bar| bar.series.clone());
+        found.memory.outer_bar = outer.map(|bar| OuterBar {
+            series: bar.series.clone(),
+            elapsed_s: bar.elapsed_s,
+            finished: bar.finished,
+        });
+        if is_a_twin {
+            return found.pause();
+        }
 
         let is_lightning = self.lightning && draw.label.starts_with("Epoch ");
         let averaging = if is_lightning { Averaging::Running } else { Averaging::Smoothed };
         let figure = draw.speed.map(|speed| match (unit, draw.inverse) {
             (StepsPerS, true) => speed.step_time(),
             (StepsPerS, false) => speed.figure(unit, Job),
-            (_, true) => speed.times(speed.value.powi(-2)).figure(unit, Scope::Process),
-            (_, false) => speed.figure(unit, Scope::Process),
+            (_, true) => speed.times(speed.value.powi(-2)).figure(unit, Device),
+            (_, false) => speed.figure(unit, Device),
         });
-        let loss_keys = ["loss", "train_loss", "train_loss_step", "Loss"];
-        let loss = after_any(draw.postfix, &loss_keys).or_else(|| after_any(draw.label, &loss_keys));
         let names_epoch = draw.label.to_lowercase().contains("epoch");
         found.source = if is_lightning { "lightning" } else { ENTRY.name };
         if is_lightning && draw.is_rich && finished && known.is_none() {

@@ -1,0 +1,71 @@
+//! Why a figure of the job's progress is missing.
+
+use super::voice::Voice;
+use super::{Declarations, Report};
+use crate::result::{Missing, Throughput};
+
+const NOTHING_RECOGNISED: &str = r#"nothing was recognised in the job's output: describe its lines with --pattern, or have it append {"step": 7, "samples": 512} to $TRAINMETER_EVENTS"#;
+
+pub fn explain(report: &Report, voice: Option<&Voice<'_>>, declared: &Declarations, missing: &mut Missing) {
+    let mut add = |key: &str, is_missing: bool, reason: &str| {
+        if is_missing {
+            missing.insert(key.into(), reason.into());
+        }
+    };
+    let has_window = declared.first_step.is_some() || declared.last_step.is_some();
+    let no_rate = match voice {
+        None if report.throughput.is_empty() => NOTHING_RECOGNISED,
+        None => "the job reported no steps",
+        Some(voice) if voice.segments.is_empty() => {
+            r#"the steps' "time" keeps going back; it must be a clock, not a duration"#
+        }
+        Some(_) if report.steps.observed < 2 => "one step is too few for a rate",
+        Some(voice) if voice.tracks.iter().any(|track| track.seen.is_one_burst()) => {
+            r#"the steps carry no time and did not arrive apart: flush after each, or add "time" to them"#
+        }
+        Some(_) if has_window => "no whole interval between two reports lies within --steps",
+        Some(_) => "the steps carry no time",
+    };
+    let has_rate = voice.is_some_and(|voice| !voice.steady.is_empty());
+    let unless_no_rate = |reason| if has_rate { reason } else { "there is no steady throughput" };
+    add("throughput", report.throughput.is_empty(), no_rate);
+    let entries = || report.throughput.iter();
+    add(
+        "throughput.steady",
+        entries().any(|entry| entry.steady.is_none()),
+        if has_rate { "only a final figure was printed in that unit" } else { no_rate },
+    );
+    add(
+        "throughput.reported",
+        entries().any(|entry| entry.reported.is_none()),
+        "the job printed no final figure in that unit",
+    );
+    let no_interval = if report.steps.is_steady == Some(false) {
+        "the speed is not steady"
+    } else {
+        "the steady window has too few reports, or they vary too much"
+    };
+    add("throughput.ci95", entries().any(|entry| entry.ci95.is_none()), unless_no_rate(no_interval));
+    let unplaced = "the steps cannot be placed between the job's start and end";
+    add("throughput.end_to_end", entries().any(|entry| entry.end_to_end.is_none()), unless_no_rate(unplaced));
+    let lacks_job = |entry: &Throughput| {
+        entry.scope == "device" && !entries().any(|other| other.unit == entry.unit && other.scope == "job")
+    };
+    add(
+        "throughput.job",
+        entries().any(lacks_job),
+        "the job printed one device's figure and not its world size: pass --gpus",
+    );
+    add(
+        "steps.time_s",
+        report.steps.time_s.is_none(),
+        unless_no_rate("the job printed rates and no step times"),
+    );
+    add("steps.time_to_first_step_s", report.steps.time_to_first_step_s.is_none(), unless_no_rate(unplaced));
+    add("goodput", report.goodput.is_none(), unless_no_rate("the job's reports do not account for its time"));
+    add(
+        "goodput.fraction",
+        report.goodput.as_ref().is_some_and(|goodput| goodput.fraction.is_none()),
+        unplaced,
+    );
+}

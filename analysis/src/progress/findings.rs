@@ -1,0 +1,118 @@
+//! What a reader of the throughput should know besides.
+
+use super::Progress;
+use super::interval::Slot;
+use super::sources::{ENTRIES, Source};
+use super::voice::Voice;
+use crate::attempt::Attempt;
+use crate::result::Finding;
+use crate::summary::number;
+use trainmeter_proto::FactKind;
+
+const COARSE: f64 = 0.03;
+const DISAGREEMENT: f64 = 0.1;
+/// Each track passes on its last step, and a bar its closing draw, after a crash has been read.
+pub const STEPS_THAT_OUTLIVE_A_CRASH: u32 = 3;
+
+/// Reasons to trust the steady figure less.
+pub fn doubts(source: &str, voice: &Voice<'_>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let is_measured = !voice.steady.is_empty();
+    if let Some(change) = voice.drift {
+        let direction = if change > 0.0 { "rose" } else { "fell" };
+        let message = format!(
+            "the speed {direction} by {:.0}% after the warm-up, so the figure is only a mean; run longer, or choose a window with --steps",
+            change.abs() * 100.0
+        );
+        findings.push(Finding::new("not_steady", source, message));
+    }
+    if voice.is_one_report() && is_measured {
+        let message = "the figure rests on a single report, which may include warm-up or evaluation".into();
+        findings.push(Finding::new("one_report", source, message));
+    } else if voice.includes_pauses && is_measured {
+        let message = "evaluation or saving came between nearly all reports, so the figure may include it; report more often".into();
+        findings.push(Finding::new("includes_evaluation", source, message));
+    }
+    if is_measured && voice.rounding > COARSE {
+        let message = format!(
+            "the job prints so few digits that the figure may be out by {:.0}%",
+            voice.rounding * 100.0
+        );
+        findings.push(Finding::new("few_digits", source, message));
+    }
+    findings
+}
+
+pub fn disagreements(sources: &[Source<'_>]) -> Vec<Finding> {
+    let Some((leader, others)) = sources.split_first() else {
+        return Vec::new();
+    };
+    let disagreement = |other: &Source<'_>| {
+        let both = |(slot, unit, _): &(Slot, &'static str, &str)| {
+            Some((*unit, leader.rates.get(slot)?.rate, other.rates.get(slot)?.rate))
+        };
+        let (unit, led, said) = ENTRIES.iter().find_map(both)?;
+        let message = format!(
+            "{} gives {} {unit} and {} gives {}; the first is used",
+            leader.name,
+            number(led),
+            other.name,
+            number(said)
+        );
+        ((said / led - 1.0).abs() > DISAGREEMENT)
+            .then(|| Finding::new("sources_disagree", other.name, message))
+    };
+    others.iter().filter_map(disagreement).collect()
+}
+
+impl Progress {
+    /// Ways in which the log is not that of one job with one setup.
+    pub(super) fn mixtures(&self, source: &str, voice: &Voice<'_>) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        if self.changed.iter().any(|(changed, _)| changed == source || changed == "launcher") {
+            let message = "the batch, sequence length or world size changed in mid-run, so rates that need it are left out and the others mix both setups";
+            findings.push(Finding::new("setup_changed", source, message.into()));
+        }
+        let ranks = self.ranks(source, voice);
+        if ranks > 1 && self.number_of(source, FactKind::Processes) == Some(1.0) {
+            let message =
+                format!("{ranks} ranks each ran the benchmark by itself; the figures are one copy's");
+            findings.push(Finding::new("independent_copies", source, message));
+        }
+        findings
+    }
+
+    pub(super) fn ended_early(&self, attempts: &[Attempt], voice: Option<&Voice<'_>>) -> Option<Finding> {
+        let latest = crate::attempt::latest_of_each_member(attempts);
+        let is_latest = |index: usize| latest.iter().any(|attempt| std::ptr::eq(*attempt, &attempts[index]));
+        let track = voice.and_then(|voice| voice.tracks.last());
+        let last = track.and_then(|track| Some((track, track.seen.last.as_ref()?)));
+        // A framework that prints its final figure has stopped by choice.
+        let stopped_by_choice =
+            track.is_some_and(|track| self.reported.keys().any(|(source, ..)| *source == track.source));
+        // An epoch's total is not the run's, and the last few steps may have no line.
+        let shortfall =
+            last.filter(|(_, step)| step.epoch.is_none() && !stopped_by_choice).and_then(|(track, step)| {
+                let slack = track.seen.stride.saturating_mul(if step.elapsed_s.is_some() { 2 } else { 1 });
+                Some((
+                    track.attempt,
+                    step.step,
+                    step.total.filter(|total| total.saturating_sub(step.step) > slack)?,
+                ))
+            });
+        let fatal = |(index, (_, steps_since)): &(&usize, &(String, u32))| {
+            *steps_since <= STEPS_THAT_OUTLIVE_A_CRASH && is_latest(**index)
+        };
+        let crash = self.crashes.iter().find(fatal);
+        let stopped = shortfall.map(|(_, step, total)| format!("stopped at step {step} of {total}"));
+        let crashed = crash.map(|(_, (text, _))| format!("crashed with \"{text}\""));
+        let index = crash.map(|(index, _)| *index).or(shortfall.map(|(index, ..)| index))?;
+        let what = Vec::from_iter(stopped.into_iter().chain(crashed)).join(" and ");
+        let hint = if attempts[index].start.saved_log {
+            ""
+        } else {
+            ", yet its command exited with 0; in a pipeline, `set -o pipefail` keeps the job's own code"
+        };
+        Some(Finding::new("ended_early", &attempts[index].member, format!("the job {what}{hint}")))
+    }
+}

@@ -1,0 +1,164 @@
+//! Ranks the sources, and takes each rate from the best one that has it.
+
+use super::interval::{SLOTS, STEPS, Slot};
+use super::rates::{self, Rates, Shape};
+use super::voice::Voice;
+use super::{Declarations, Progress, collectives};
+use crate::attempt::Attempt;
+use crate::result::{Throughput, tidy};
+use trainmeter_proto::{FactKind, Scope, Unit};
+
+/// Best first: the job's own word, then lines that time whole steps, then
+/// bars. A source that is not listed comes just before plain bars.
+const SOURCES: [&str; 22] = [
+    "events",
+    "pattern",
+    "megatron",
+    "nemo",
+    "torchtitan",
+    "maxtext",
+    "tf_cnn_benchmarks",
+    "horovod",
+    "composer",
+    "fairseq",
+    "timm",
+    "llm.c",
+    "nanogpt",
+    "paddle",
+    "mmengine",
+    "dllogger",
+    "mllog",
+    "keras",
+    "hf_trainer",
+    "lightning",
+    "deepspeed",
+    "deepspeed_timer",
+];
+
+/// Every entry that `throughput` can have, the likeliest headline first.
+pub const ENTRIES: [(Slot, &str, &str); 8] = [
+    ((Unit::TokensPerS, Scope::Job), "tokens/s", "job"),
+    ((Unit::SamplesPerS, Scope::Job), "samples/s", "job"),
+    ((Unit::TokensPerS, Scope::Device), "tokens/s", "device"),
+    ((Unit::SamplesPerS, Scope::Device), "samples/s", "device"),
+    (STEPS, "steps/s", "job"),
+    ((Unit::TflopPerS, Scope::Device), "TFLOP/s", "device"),
+    ((Unit::TflopPerS, Scope::Job), "TFLOP/s", "job"),
+    ((Unit::GbPerS, Scope::Job), "GB/s", "job"),
+];
+
+pub struct Source<'a> {
+    pub name: &'a str,
+    pub voice: Option<Voice<'a>>,
+    pub rates: Rates,
+}
+
+pub fn rank(source: &str) -> usize {
+    let unlisted = SOURCES.len() + usize::from(source == "tqdm");
+    SOURCES.iter().position(|&known| known == source).unwrap_or(unlisted)
+}
+
+impl Progress {
+    /// Those with a rate first, and of those the best. `names` is in order of rank.
+    pub(super) fn sources<'a>(
+        &'a self,
+        names: &[&'a str],
+        attempts: &[Attempt],
+        declared: &Declarations,
+        world_size: Option<f64>,
+    ) -> Vec<Source<'a>> {
+        let mut sources: Vec<Source<'_>> = Vec::new();
+        for &name in names {
+            let tracks = self.tracks.iter().filter(|track| track.source == name).collect();
+            let voice = Voice::choose(tracks, attempts, declared);
+            let leader = sources.iter().find(|source| !source.rates.is_empty());
+            let leader = leader.and_then(|source| source.voice.as_ref());
+            let trains = |voice: &&Voice<'_>| leader.is_none_or(|leader| voice.runs_beside(leader));
+            let rates = |voice| self.rates(name, voice, declared, world_size, leader.is_none());
+            let rates = voice.as_ref().filter(trains).map(rates).unwrap_or_default();
+            sources.push(Source { name, voice, rates });
+        }
+        sources.sort_by_key(|source| (source.rates.is_empty(), source.voice.is_none()));
+        sources
+    }
+
+    /// How many tell what this voice tells, itself included.
+    pub(super) fn ranks(&self, source: &str, voice: &Voice<'_>) -> usize {
+        let alike = self
+            .tracks
+            .iter()
+            .filter(|track| track.source == source && track.series == voice.tracks[0].series);
+        alike.count().div_ceil(voice.tracks.len())
+    }
+
+    /// The user's flags describe the steps of the source that leads.
+    fn rates(
+        &self,
+        name: &str,
+        voice: &Voice<'_>,
+        declared: &Declarations,
+        world_size: Option<f64>,
+        leads: bool,
+    ) -> Rates {
+        let mut rates: Rates =
+            SLOTS.into_iter().filter_map(|slot| Some((slot, voice.estimate(slot)?))).collect();
+        let world_size = declared.gpus.map(f64::from).or(world_size);
+        let is_alone = self.ranks(name, voice) == 1 && world_size.is_none_or(|size| size == 1.0);
+        let mut shape = Shape {
+            samples_per_step: self.number_of(name, FactKind::SamplesPerStep),
+            tokens_per_step: self.number_of(name, FactKind::TokensPerStep),
+            sequence_length: self.number_of(name, FactKind::SequenceLength),
+            world_size,
+            processes: self.number_of(name, FactKind::Processes).or(is_alone.then_some(1.0)),
+        };
+        let flags = [
+            (Unit::SamplesPerS, declared.samples_per_step, &mut shape.samples_per_step),
+            (Unit::TokensPerS, declared.tokens_per_step, &mut shape.tokens_per_step),
+        ];
+        for (unit, flag, per_step) in flags.into_iter().filter(|(_, flag, _)| leads && flag.is_some()) {
+            *per_step = flag;
+            if name != "events" && rates.contains_key(&STEPS) {
+                rates.remove(&(unit, Scope::Job));
+            }
+        }
+        if let (Some(per_step), Some(steps)) =
+            (declared.tokens_per_step.filter(|_| leads), rates.get(&STEPS).copied())
+        {
+            rates.entry((Unit::TokensPerS, Scope::Job)).or_insert(steps.times(per_step));
+        }
+        rates::complete(rates, &shape)
+    }
+
+    pub(super) fn throughput(&self, sources: &[Source<'_>]) -> Vec<Throughput> {
+        let mut entries = Vec::new();
+        for (slot, unit, scope) in ENTRIES {
+            // One unit comes from one source, so that its scopes agree.
+            let giver = sources.iter().find(|source| source.rates.keys().any(|(unit, _)| *unit == slot.0));
+            let estimate = giver.and_then(|source| Some((source.name, *source.rates.get(&slot)?)));
+            let peak = collectives::peak_gb_per_s(&self.collectives).filter(|_| slot.0 == Unit::GbPerS);
+            let steady = estimate
+                .map(|(name, estimate)| (name, estimate.rate))
+                .or(peak.map(|peak| (collectives::SOURCE, peak)));
+            let reported_by =
+                |name: &str| Some((name.to_owned(), *self.reported.get(&(name.to_owned(), slot.0, slot.1))?));
+            let names =
+                steady.map(|(name, _)| name).into_iter().chain(sources.iter().map(|source| source.name));
+            let (reporter, reported) = names.into_iter().find_map(reported_by).unzip();
+            if let Some(source) = steady.map(|(name, _)| name.to_owned()).or(reporter.clone()) {
+                entries.push(Throughput {
+                    unit: unit.into(),
+                    scope: scope.into(),
+                    steady: steady.map(|(_, rate)| tidy(rate)),
+                    ci95: estimate.and_then(|(_, estimate)| estimate.ci95()).map(|ends| ends.map(tidy)),
+                    end_to_end: None,
+                    reported,
+                    reported_source: reporter.filter(|reporter| *reporter != source),
+                    source,
+                });
+            }
+        }
+        let leader = sources.first().map(|source| source.name);
+        entries.sort_by_key(|entry| (entry.steady.is_none(), Some(entry.source.as_str()) != leader));
+        entries
+    }
+}
