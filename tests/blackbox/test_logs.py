@@ -193,6 +193,49 @@ class Saved(Case):
         self.assertEqual(findings(self.parse(traceback + b"".join(lines))), [], "training went on after it")
         self.assertEqual(findings(self.parse(b"".join(lines) + b"Exception ignored in: <function>\n" + traceback)), [])
 
+    def test_deaths_that_are_not_pythons_and_words_that_are_no_deaths(self):
+        for line, is_death in {
+            "run.sh: line 4:  811 Killed                  python train.py": True,
+            "terminate called after throwing an instance of 'c10::Error'": True,
+            "mpirun noticed that process rank 3 with PID 0 on node n1 exited on signal 9 (Killed).": True,
+            "sample: what does a Segmentation fault mean?": False,
+        }.items():
+            result = self.parse(fixture("megatron") + f"{line}\n".encode())
+            self.assertEqual((line, findings(result)), (line, ["ended_early"] * is_death))
+
+    def test_a_header_that_comes_again_is_a_restart_and_another_setup_is_named(self):
+        log = fixture("megatron")
+        again = self.parse(log + log)
+        self.assertEqual((len(again["attempts"]), findings(again)), (2, []))
+        self.assertEqual(rate(again, "tokens/s")["steady"], 655360)
+        changed = self.parse(log + log.replace(b"4096", b"8192"))
+        self.assertEqual(findings(changed), ["setup_changed"])
+        self.assertNotIn("tokens/s", [entry["unit"] for entry in changed["throughput"]])
+
+    def test_forks_and_old_versions(self):
+        neox = " samples/sec: 16.000 | iteration {n}/ 8 | elapsed time per iteration (ms): 2000.0 | lm_loss: 4.2E+00 |"
+        nanochat = "step {n:05}/00008 (1.00%) | loss: 4.2 | lrm: 1.00 | dt: 500.00ms | tok/sec: 1,048,576 | mfu: 40.1"
+        keras = "Epoch {n}/8\n60000/60000 [======] - 30s 500us/sample - loss: 0.3"
+        for line, unit, steady in [
+            (neox, "samples/s", 16),
+            (nanochat, "tokens/s", 1048576),
+            (keras, "samples/s", 2000),
+        ]:
+            log = "".join(line.format(n=n) + "\n" for n in range(1, 9))
+            self.assert_near(rate(self.parse(log.encode()), unit)["steady"], steady, 0.001)
+
+    def test_a_value_in_a_label_does_not_make_a_bar_an_evaluation(self):
+        for label in ("Training generator", "val loss 0.31", "Epoch 1 test_acc 0.9"):
+            log = "".join(f"\r{label}: {n}0%|#| {n}/9 [00:0{n}<00:01,  1.00it/s]" for n in range(10))
+            self.assertEqual((label, rate(self.parse(log.encode()), "steps/s")["steady"]), (label, 1))
+
+    def test_an_evaluation_before_training_is_not_part_of_it(self):
+        def bar(step_s):
+            return "".join(f"\r{n}%|#| {n}/20 [00:{n * step_s:02}<00:01,  {step_s}.00s/it]" for n in range(21)) + "\n"
+
+        result = self.parse(f"{bar(1)}{{'eval_runtime': 20.0}}\n{bar(2)}{{'loss': 1.5}}\n".encode())
+        self.assertEqual((rate(result, "steps/s")["steady"], result["steps"]["observed"]), (0.5, 20))
+
     def test_into_a_store(self):
         log = LOGS / "megatron.log"
         printed = json.loads(self.trainmeter("parse", log, "--store", "experiments", "--run-id", "it", "--json").stdout)
@@ -235,7 +278,8 @@ class Live(Case):
         self.assertIn("flush after each", result["missing"]["throughput"])
 
     def test_events_go_on_after_the_job_has_cleaned_its_temporary_folder(self):
-        job = 'for n in $(seq 40); do echo "{\\"step\\": $n}" >> "$TRAINMETER_EVENTS"; sleep 0.02; [ $n != 20 ] || rm -r "$TMPDIR"/*; done'
+        job = 'for n in $(seq 40); do echo "{\\"step\\": $n}" >> "$TRAINMETER_EVENTS"; sleep 0.02; '
+        job += '[ $n != 20 ] || rm -r "$TMPDIR"/*; done'
         self.assertEqual(self.measure(["sh", "-c", job])["steps"]["observed"], 40)
 
     def test_a_time_that_is_a_duration_is_not_taken_for_a_clock(self):

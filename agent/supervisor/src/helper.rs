@@ -10,7 +10,7 @@ use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::{Pid, setsid};
 use std::io::{self, PipeWriter, Write};
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::thread;
@@ -88,7 +88,7 @@ impl<'a> Helper<'a> {
     }
 
     pub fn notice_death(&mut self, pid: Pid, status: ExitStatus) {
-        if status.stopped_signal().is_some() || !matches!(self.state, State::Running(ours) if ours == pid) {
+        if !crate::job::has_ended(status) || !matches!(self.state, State::Running(ours) if ours == pid) {
             return;
         }
         if status.success() {

@@ -69,14 +69,19 @@ pub fn spawn(
     Ok(Pid::from_raw(command.spawn()?.id() as i32))
 }
 
-/// Collects every child that has ended or stopped. The only place that waits for any.
+/// Collects every child that has ended, stopped or gone on. The only place that waits for any.
 pub fn reap() -> impl Iterator<Item = (Pid, ExitStatus)> {
     std::iter::from_fn(|| {
         let mut status = 0;
         // SAFETY: `status` outlives the call. nix's wrapper fails on real-time signals.
-        let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::WUNTRACED) };
+        let pid =
+            unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::WUNTRACED | libc::WCONTINUED) };
         (pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status)))
     })
+}
+
+pub fn has_ended(status: ExitStatus) -> bool {
+    status.code().or(status.signal()).is_some()
 }
 
 pub fn ending(status: ExitStatus, stop_signal: Option<i32>) -> Ending {

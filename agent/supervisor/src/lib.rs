@@ -95,7 +95,7 @@ pub fn supervise(plan: Plan) -> u8 {
 }
 
 fn watch(job: Pid, signals: &mut Signals, relays: &Relays, helper: &mut Helper) -> Ending {
-    let (mut stop_signal, mut suspending) = (None, false);
+    let (mut stop_signal, mut suspending, mut job_is_stopped) = (None, false, false);
     loop {
         for signal in signals.forward_next(job, HOUSEKEEPING_INTERVAL, || relays.resize()) {
             if signals::asks_to_stop(signal) && !signals::is_ignored(signal) {
@@ -105,14 +105,16 @@ fn watch(job: Pid, signals: &mut Signals, relays: &Relays, helper: &mut Helper) 
         }
         let mut ending = None;
         for (pid, status) in job::reap() {
-            match status.stopped_signal() {
-                _ if pid != job => {}
-                None => ending = Some(job::ending(status, stop_signal)),
-                // The shell watches us, so on Ctrl-Z we stop when the job does, and only then.
-                Some(_) if std::mem::take(&mut suspending) => signals::take_default_action(Signal::SIGTSTP),
-                Some(_) => {}
+            if pid == job {
+                job_is_stopped = status.stopped_signal().is_some();
+                ending = job::has_ended(status).then(|| job::ending(status, stop_signal));
             }
             helper.notice_death(pid, status);
+        }
+        // The shell watches us, so on Ctrl-Z we stop when the job does, and only then.
+        if suspending && job_is_stopped {
+            suspending = false;
+            signals::take_default_action(Signal::SIGTSTP);
         }
         match ending {
             Some(ending) => return ending,
