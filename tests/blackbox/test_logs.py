@@ -87,7 +87,10 @@ class Saved(Case):
         for name, expected in EXPECTED.items():
             for disguise, apply in {"plain": bytes, **DISGUISES}.items():
                 with self.subTest(name=name, disguise=disguise):
-                    self.assert_as_expected(self.parse(apply(fixture(name))), expected)
+                    log = apply(fixture(name))
+                    # Two ranks that each say they are the whole benchmark are two copies of it.
+                    copies = {"findings": ["independent_copies"]} if log.count(b"replicated") > 1 else {}
+                    self.assert_as_expected(self.parse(log), expected | copies)
 
     def test_a_live_job_gives_the_same_though_its_lines_come_in_one_burst(self):
         for name, expected in EXPECTED.items():
@@ -228,6 +231,16 @@ class Saved(Case):
         for label in ("Training generator", "val loss 0.31", "Epoch 1 test_acc 0.9"):
             log = "".join(f"\r{label}: {n}0%|#| {n}/9 [00:0{n}<00:01,  1.00it/s]" for n in range(10))
             self.assertEqual((label, rate(self.parse(log.encode()), "steps/s")["steady"]), (label, 1))
+
+    def test_a_fast_bar_drawn_again_around_a_line_keeps_its_speed(self):
+        log, now_s, steps, seconds = "\r0%|#| 0/200 [00:00<?, ?it/s]", 0, 0, 0
+        for done in range(4, 201, 4):
+            pause_s = 0.8 * (done % 48 == 0)
+            now_s, steps, seconds = now_s + 0.125 + pause_s, 1.2 + 0.7 * steps, 0.3 * (0.125 + pause_s) + 0.7 * seconds
+            log += "\n{'eval_loss': 1.0}\n" * bool(pause_s)
+            for shown in [done, done + 3] if done % 48 == 4 else [done]:
+                log += f"\r1%|#| {shown}/200 [00:{int(now_s):02}<00:01, {steps / seconds:.2f}it/s]"
+        self.assert_near(rate(self.parse(log.encode()), "steps/s")["steady"], 32, 0.005)
 
     def test_an_evaluation_before_training_is_not_part_of_it(self):
         def bar(step_s):

@@ -107,6 +107,7 @@ pub struct PrintedTimer {
     latest: Reading,
     /// tqdm's two moving means: of the steps, and of the time, between draws.
     smoothed: (f64, f64),
+    last_rate: f64,
     /// Since the anchor, and too short to be told from rounding.
     open: Option<Interval>,
 }
@@ -127,6 +128,7 @@ impl PrintedTimer {
             self.flush(emit);
         }
         let reading = match (step.elapsed_s, step.figures.first()) {
+            (Some(_), Some(figure)) if self.is_redrawn(step, figure) => None,
             (Some(elapsed_s), _) => Some(self.read_bar(step, elapsed_s)),
             (None, Some(figure)) if is_running => {
                 let steps = step.mean_steps.unwrap_or(step.step).max(0) as f64;
@@ -170,6 +172,13 @@ impl PrintedTimer {
         } else {
             self.open = Some(interval);
         }
+    }
+
+    /// A fast bar that is drawn again around a line of output shows a new count with its old rate.
+    fn is_redrawn(&mut self, step: &Step, figure: &Figure) -> bool {
+        let skips_steps = step.averaging() == Averaging::Smoothed && self.smoothed.0 > 1.0;
+        let is_same = std::mem::replace(&mut self.last_rate, figure.value) == figure.value;
+        skips_steps && is_same && self.open.is_none() && Some(step.step) != step.total
     }
 
     /// A bar's clock shows whole seconds and its rate has digits, so the rate

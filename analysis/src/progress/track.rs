@@ -157,7 +157,9 @@ impl Seen {
         let step = &line.step;
         let is_empty_bar = step.elapsed_s.is_some() && step.step == 0;
         if let Some(figure) = step.figures.first() {
-            self.rounding = figure.resolution / figure.value;
+            // `%g` drops zeros, so the line with the most digits tells how many there are.
+            let rounding = figure.resolution / figure.value;
+            self.rounding = if self.rounding > 0.0 { self.rounding.min(rounding) } else { rounding };
             if step.counts_work {
                 self.slot = (figure.unit(), figure.scope());
             }
