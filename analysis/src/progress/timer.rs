@@ -107,7 +107,10 @@ pub struct PrintedTimer {
     latest: Reading,
     /// tqdm's two moving means: of the steps, and of the time, between draws.
     smoothed: (f64, f64),
-    last_rate: f64,
+    /// The steps and the pace of its last update.
+    last_update: (f64, f64),
+    /// The count of a draw that may not have been an update.
+    doubtful_steps: Option<f64>,
     /// Since the anchor, and too short to be told from rounding.
     open: Option<Interval>,
 }
@@ -128,7 +131,7 @@ impl PrintedTimer {
             self.flush(emit);
         }
         let reading = match (step.elapsed_s, step.figures.first()) {
-            (Some(_), Some(figure)) if self.is_redrawn(step, figure) => None,
+            (Some(_), Some(figure)) if self.may_be_redrawn(step, figure) => None,
             (Some(elapsed_s), _) => Some(self.read_bar(step, elapsed_s)),
             (None, Some(figure)) if is_running => {
                 let steps = step.mean_steps.unwrap_or(step.step).max(0) as f64;
@@ -175,10 +178,24 @@ impl PrintedTimer {
     }
 
     /// A fast bar that is drawn again around a line of output shows a new count with its old rate.
-    fn is_redrawn(&mut self, step: &Step, figure: &Figure) -> bool {
-        let skips_steps = step.averaging() == Averaging::Smoothed && self.smoothed.0 > 1.0;
-        let is_same = std::mem::replace(&mut self.last_rate, figure.value) == figure.value;
-        skips_steps && is_same && self.open.is_none() && Some(step.step) != step.total
+    /// So does a very even one, and only the next draw tells which it was.
+    fn may_be_redrawn(&mut self, step: &Step, figure: &Figure) -> bool {
+        let (skipped, last_pace) = self.last_update;
+        let is_fast = step.averaging() == Averaging::Smoothed && skipped > 1.0;
+        let doubts =
+            is_fast && last_pace == pace(figure) && self.open.is_none() && Some(step.step) != step.total;
+        if doubts {
+            self.doubtful_steps = Some(step.step as f64);
+        }
+        doubts
+    }
+
+    /// The time that tqdm must have put into its moving mean for these steps.
+    fn undo_smoothing(&mut self, gained: f64, pace: f64) -> f64 {
+        let (steps_before, seconds_before) = self.smoothed;
+        let mean_steps = SMOOTHING * gained + (1.0 - SMOOTHING) * steps_before;
+        (self.smoothed, self.last_update) = ((mean_steps, mean_steps * pace), (gained, pace));
+        (self.smoothed.1 - (1.0 - SMOOTHING) * seconds_before) / SMOOTHING
     }
 
     /// A bar's clock shows whole seconds and its rate has digits, so the rate
@@ -202,10 +219,14 @@ impl PrintedTimer {
                 seconds
             }
             (_, Some(figure), _) if step.averaging() == Averaging::Smoothed => {
-                let (steps_before, seconds_before) = self.smoothed;
-                let mean_steps = SMOOTHING * gained + (1.0 - SMOOTHING) * steps_before;
-                self.smoothed = (mean_steps, mean_steps * pace(figure));
-                self.latest.seconds + (self.smoothed.1 - (1.0 - SMOOTHING) * seconds_before) / SMOOTHING
+                let (usual, last_pace) = self.last_update;
+                let miss = |gained: f64| (gained - usual).abs();
+                let first = self.doubtful_steps.take().map(|steps| steps - self.latest.steps);
+                let first = first.filter(|&first| miss(first) + miss(gained - first) <= miss(gained));
+                let first_s = first.map_or(0.0, |first| self.undo_smoothing(first, last_pace));
+                self.latest.seconds
+                    + first_s
+                    + self.undo_smoothing(gained - first.unwrap_or(0.0), pace(figure))
             }
             (_, Some(figure), _) => self.latest.seconds + gained * pace(figure),
         };
