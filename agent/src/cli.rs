@@ -42,3 +42,8 @@ pub fn duration(text: &str) -> Result<std::time::Duration, String> {
         .filter(|duration| !duration.is_zero() && duration.as_secs() <= year_s)
         .ok_or_else(|| "expected a duration above zero, such as 500ms, 10s or 2m".into())
 }
+
+/// Exits with 2, as for any other wrong usage.
+pub fn refuse(message: &str) -> ! {
+    clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{message}\n")).exit()
+}

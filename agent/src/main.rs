@@ -2,7 +2,7 @@
 
 use clap::{Args, Parser};
 use std::process::ExitCode;
-use trainmeter_agent::delivery::{self, CollectorUrl, ShipOptions};
+use trainmeter_agent::delivery::{self, CollectorUrl, Link, Pass, ShipOptions};
 use trainmeter_agent::gpu::probe::{self, ProbeOptions};
 use trainmeter_agent::run::{self, Destination, RunOptions};
 use trainmeter_agent::{cli, recorder};
@@ -18,7 +18,7 @@ enum Command {
         #[command(flatten)]
         options: Box<RunOptions>,
     },
-    /// Deliver records that a run could not
+    /// Deliver a spool that a job writes or has left behind
     Ship {
         #[command(flatten)]
         to: Collector,
@@ -33,18 +33,34 @@ enum Command {
 
 #[derive(Args)]
 struct Collector {
-    /// The collector's address, such as http://collector:7447
+    /// The collector's address, such as http://collector:7447, or several replicas' with commas between
     #[arg(long, value_name = "URL", env = "TRAINMETER_COLLECTOR")]
-    collector: CollectorUrl,
+    collector: Option<CollectorUrl>,
+    #[command(flatten)]
+    pass: Pass,
+}
+
+impl Collector {
+    fn url(&self) -> &CollectorUrl {
+        self.collector.as_ref().unwrap_or_else(|| {
+            cli::refuse("--collector URL is needed; `trainmeter` can also write to a store")
+        })
+    }
+
+    fn link(&self) -> Link {
+        Link::Remote(self.url().clone(), self.pass.clone())
+    }
 }
 
 fn main() -> ExitCode {
     match cli::parse().0 {
-        Command::Run { to, options } => run::run(*options, Destination::collector(&to.collector)),
+        Command::Run { options, .. } if options.sidecar => run::run(*options, Destination::default()),
+        Command::Run { to, options } => run::run(*options, Destination::collector(to.url(), &to.pass)),
         Command::Ship { to, options } => {
-            cli::exit(delivery::ship(&options, async || Ok(to.collector.link())))
+            let link = to.link();
+            cli::exit(delivery::ship(&options, async || Ok(link)))
         }
-        Command::Record(to) => cli::exit(recorder::record(async move || Ok(to.collector.link()))),
+        Command::Record(to) => cli::exit(recorder::record(async move || Ok(to.link()))),
         Command::Probe(options) => cli::exit(probe::serve(&options)),
     }
 }

@@ -76,6 +76,7 @@ impl Attempt {
         let killed_for_memory = died_of_kill && self.host.last_oom_kill_s.is_some_and(just_before);
         Some(match exit.code {
             None if self.start.saved_log => (Status::Unknown, "log_ended"),
+            None if exit.unseen => (Status::Lost, "went_silent"),
             Some(0) => (Status::Succeeded, "exited"),
             _ if !exit.start_error.is_empty() => (Status::Failed, "not_started"),
             _ if exit.stop_signal.is_some() => (Status::Failed, "terminated"),

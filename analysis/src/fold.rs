@@ -10,6 +10,10 @@ use trainmeter_proto::{Kind, Record, Sample, StoredBatch};
 
 /// Past this, an attempt's gaps of one kind and reason are joined into one.
 const MOST_GAPS: usize = 100;
+/// Records that wait for an earlier one. Past this, a first reading only notes which there are.
+const MOST_EARLY_BYTES: usize = 4 << 20;
+/// Past this, the longest outputs of a run are cut further.
+const MOST_OUTPUT_BYTES: u64 = 128 << 20;
 
 /// One row of one of the run's tables.
 pub struct Row<'a> {
@@ -30,9 +34,11 @@ pub(crate) type Sink<'s> = dyn FnMut(Row<'_>) + 's;
 
 #[derive(Default)]
 pub struct Fold {
-    /// By instance: its attempt's index, and its order.
-    instances: BTreeMap<u64, (usize, Sequencer)>,
+    /// By instance: its attempt, and its order.
+    instances: BTreeMap<u64, (u64, Sequencer)>,
     attempt_indexes: BTreeMap<u64, usize>,
+    early_bytes: usize,
+    is_second_reading: bool,
     pub(crate) digest: Digest,
 }
 
@@ -46,6 +52,7 @@ pub(crate) struct Digest {
     pub records: u64,
     /// When the lead succeeded, unless it has started again since.
     lead_ended_s: Option<f64>,
+    output_bytes: u64,
 }
 
 impl Fold {
@@ -69,24 +76,38 @@ impl Fold {
         let received_s = &mut attempts[index].received_s;
         *received_s = received_s.max(stored.received_unix_ns as f64 / 1e9);
 
-        let (index, sequencer) =
-            self.instances.entry(source.instance).or_insert((index, Sequencer::default()));
-        for record in stored.batch.into_iter().flat_map(|batch| batch.records) {
-            sequencer.push(record, |record| self.digest.take(*index, &record, sink));
+        let (attempt, sequencer) =
+            self.instances.entry(source.instance).or_insert((source.attempt, Sequencer::default()));
+        let index = self.attempt_indexes.get(attempt).copied().unwrap_or(index);
+        let records = stored.batch.into_iter().flat_map(|batch| batch.records);
+        if self.early_bytes > MOST_EARLY_BYTES && !self.is_second_reading {
+            return records.for_each(|record| _ = sequencer.seen.insert(record.sequence));
         }
+        self.early_bytes -= sequencer.early_bytes;
+        for record in records {
+            sequencer.push(record, |missing, record| self.digest.take(index, missing, &record, sink));
+        }
+        self.early_bytes += sequencer.early_bytes;
     }
 
-    /// Takes the records that waited for others which never came.
+    /// If some records never came, a fold that must be given all batches again.
+    /// It knows the holes, so what follows one need not wait in memory.
+    pub fn again(&self) -> Option<Self> {
+        let again = |(&instance, (attempt, sequencer)): (_, &(u64, Sequencer))| {
+            (instance, (*attempt, sequencer.again()))
+        };
+        (self.early_bytes > 0 && !self.is_second_reading).then(|| Self {
+            instances: self.instances.iter().map(again).collect(),
+            is_second_reading: true,
+            ..Self::default()
+        })
+    }
+
+    /// Takes the records that still wait.
     pub(crate) fn drain(mut self, sink: &mut Sink<'_>) -> Digest {
-        for (index, sequencer) in self.instances.into_values() {
-            for (missing, record) in sequencer.finish() {
-                if missing > 0 {
-                    let attempt = &self.digest.attempts[index];
-                    let (from_s, to_s) = (attempt.heard_s, attempt.time_s(record.monotonic_ns));
-                    let reason = format!("{missing} records never reached the store");
-                    self.digest.add_gap(index, "records", (from_s.min(to_s), to_s), &reason);
-                }
-                self.digest.take(index, &record, sink);
+        for (attempt, sequencer) in self.instances.into_values() {
+            if let Some(&index) = self.attempt_indexes.get(&attempt) {
+                sequencer.finish(|missing, record| self.digest.take(index, missing, &record, sink));
             }
         }
         self.digest.progress.flush(&self.digest.attempts, sink);
@@ -95,7 +116,16 @@ impl Fold {
 }
 
 impl Digest {
-    fn take(&mut self, index: usize, record: &Record, sink: &mut Sink<'_>) {
+    fn take(&mut self, index: usize, missing: u64, record: &Record, sink: &mut Sink<'_>) {
+        if missing > 0 {
+            let attempt = &self.attempts[index];
+            let (from_s, to_s) = (attempt.heard_s, attempt.time_s(record.monotonic_ns));
+            let reason = match self.gaps.len() < MOST_GAPS {
+                true => format!("{missing} records never reached the store"),
+                false => "some records never reached the store".into(),
+            };
+            self.add_gap(index, "records", (from_s.min(to_s), to_s), &reason);
+        }
         self.records += 1;
         let attempt = &mut self.attempts[index];
         let at_s = attempt.time_s(record.monotonic_ns);
@@ -113,6 +143,8 @@ impl Digest {
                 attempt.started_s = attempt.started_s.min(at_s);
                 attempt.start = start;
             }
+            // A shipper's guess never replaces what the agent saw.
+            Some(Kind::Exit(exit)) if exit.code.is_none() && attempt.exit.is_some() => {}
             Some(Kind::Exit(exit)) => {
                 if attempt.start.lead && exit.code == Some(0) {
                     self.lead_ended_s = Some(at_s);
@@ -126,8 +158,14 @@ impl Digest {
             Some(Kind::Output(output)) => {
                 // Without its first record, an attempt's cap is not known.
                 let cap = Some(attempt.start.max_output_bytes).filter(|&cap| cap > 0);
-                attempt.start.max_output_bytes = cap.unwrap_or(8 << 20);
-                attempt.output.push(output, attempt.start.max_output_bytes);
+                let cap = cap.unwrap_or(8 << 20);
+                attempt.start.max_output_bytes = cap;
+                self.output_bytes -= attempt.output.held_bytes;
+                attempt.output.push(output, cap);
+                self.output_bytes += attempt.output.held_bytes;
+                if self.output_bytes > MOST_OUTPUT_BYTES.max(cap.saturating_mul(2)) {
+                    self.halve_longest_outputs();
+                }
             }
             Some(Kind::Attachment(attachment)) => self.attachments.push((index, attachment)),
             Some(Kind::Machine(machine)) => attempt.machine = Some(machine),
@@ -150,6 +188,12 @@ impl Digest {
             Some(Kind::Reported(reported)) => self.progress.reported(reported),
             Some(Kind::Collective(collective)) => self.progress.collective(collective),
         }
+    }
+
+    fn halve_longest_outputs(&mut self) {
+        let longest = self.attempts.iter().map(|attempt| attempt.output.held_bytes).max().unwrap_or(0);
+        self.attempts.iter_mut().for_each(|attempt| attempt.output.limit(longest / 2));
+        self.output_bytes = self.attempts.iter().map(|attempt| attempt.output.held_bytes).sum();
     }
 
     pub fn add_gap(&mut self, index: usize, kind: &str, (from_s, to_s): (f64, f64), reason: &str) {

@@ -21,3 +21,4 @@ pub use fold::{Fold, Row, RowData};
 pub use progress::StepRow;
 pub use result::RunResult;
 pub use run::{Now, Run};
+pub use sequence::Stretches;

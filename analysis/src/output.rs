@@ -3,46 +3,70 @@
 use std::collections::BTreeMap;
 use trainmeter_proto::Output;
 
-#[derive(Default)]
+/// Small pieces are joined up to this, so that memory stays near the text's size.
+const JOINED_BYTES: usize = 16 << 10;
+
 pub struct OutputLog {
     /// By offset; they may overlap.
-    head: BTreeMap<u64, Vec<u8>>,
-    tail: BTreeMap<u64, Vec<u8>>,
+    pieces: BTreeMap<u64, Vec<u8>>,
     end: u64,
+    max_bytes: u64,
+    pub held_bytes: u64,
+}
+
+impl Default for OutputLog {
+    fn default() -> Self {
+        Self { pieces: BTreeMap::new(), end: 0, max_bytes: u64::MAX, held_bytes: 0 }
+    }
 }
 
 impl OutputLog {
-    pub fn push(&mut self, output: Output, max_bytes: u64) {
-        self.end = self.end.max(output.offset.saturating_add(output.data.len() as u64));
-        let pieces = if output.offset < max_bytes / 2 { &mut self.head } else { &mut self.tail };
-        let held = pieces.entry(output.offset).or_default();
-        if output.data.len() > held.len() {
-            *held = output.data;
-        }
-        let tail_start = self.tail_start(max_bytes);
-        while let Some(first) = self.tail.first_entry()
-            && first.key().saturating_add(first.get().len() as u64) <= tail_start
+    pub fn push(&mut self, Output { offset, data, .. }: Output, max_bytes: u64) {
+        let Some(end) = offset.checked_add(data.len() as u64) else {
+            return;
+        };
+        self.end = self.end.max(end);
+        // A piece that begins within another, or where a small one ends, only extends it.
+        let before = self.pieces.range(..=offset).next_back().filter(|(start, held)| {
+            let held_end = **start + held.len() as u64;
+            **start == offset || (offset <= held_end && held.len() < JOINED_BYTES)
+        });
+        let start = before.map_or(offset, |(start, _)| *start);
+        let held = self.pieces.entry(start).or_default();
+        let new = data.get(held.len() - (offset - start) as usize..).unwrap_or_default();
+        held.extend(new);
+        self.held_bytes += new.len() as u64;
+        self.limit(max_bytes);
+    }
+
+    /// From now on it keeps no more than this: half from the start and half from the end.
+    pub fn limit(&mut self, max_bytes: u64) {
+        self.max_bytes = self.max_bytes.min(max_bytes);
+        let (head_end, tail_start) = (self.max_bytes / 2, self.tail_start());
+        while let Some((&start, held)) = self.pieces.range(head_end..).next()
+            && start + held.len() as u64 <= tail_start
         {
-            first.remove();
+            self.held_bytes -= held.len() as u64;
+            self.pieces.remove(&start);
         }
     }
 
-    fn tail_start(&self, max_bytes: u64) -> u64 {
-        self.end.saturating_sub(max_bytes - max_bytes / 2)
+    fn tail_start(&self) -> u64 {
+        self.end.saturating_sub(self.max_bytes - self.max_bytes / 2)
     }
 
     /// The text, with a note wherever something is left out, and how many bytes of it are the job's.
-    pub fn render(&self, max_bytes: u64, printed_bytes: Option<u64>) -> (Vec<u8>, u64) {
+    pub fn render(&self, printed_bytes: Option<u64>) -> (Vec<u8>, u64) {
         let (mut text, mut position, mut kept) = (Vec::new(), 0, 0);
         let note = |text: &mut Vec<u8>, bytes: u64| {
             if bytes > 0 {
                 text.extend(format!("\n[trainmeter: {bytes} bytes left out]\n").as_bytes());
             }
         };
-        for (pieces, start) in [(&self.head, 0), (&self.tail, self.tail_start(max_bytes))] {
-            for (&offset, data) in pieces {
-                let from = offset.max(position).max(start);
-                if let Some(new @ [_, ..]) = data.get((from - offset) as usize..) {
+        for (start, end) in [(0, self.max_bytes / 2), (self.tail_start(), u64::MAX)] {
+            for (&offset, data) in self.pieces.range(..end) {
+                let (from, to) = (offset.max(position).max(start), end.min(offset + data.len() as u64));
+                if let Some(new @ [_, ..]) = data.get((from - offset) as usize..(to - offset) as usize) {
                     note(&mut text, from - position);
                     text.extend(new);
                     position = from.saturating_add(new.len() as u64);
@@ -67,6 +91,8 @@ mod tests {
             log.push(Output { offset, data, stderr: false }, 8);
         }
         let expected = "abcd\n[trainmeter: 18 bytes left out]\nwxyz";
-        assert_eq!(log.render(8, Some(26)), (expected.into(), 8));
+        assert_eq!(log.render(Some(26)), (expected.into(), 8));
+        log.limit(4);
+        assert_eq!(log.render(Some(26)), ("ab\n[trainmeter: 22 bytes left out]\nyz".into(), 4));
     }
 }

@@ -15,6 +15,9 @@ pub struct RunResult {
     pub schema_version: u32,
     pub id: String,
     pub name: String,
+    /// The only one whose tokens may write and read the run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub status: Status,
     pub end_reason: Option<String>,

@@ -70,6 +70,7 @@ impl Fold {
             schema_version: SCHEMA_VERSION,
             id: id.into(),
             name: namer.map_or(id, |attempt| &attempt.source.run_name).into(),
+            namespace: None,
             labels: in_order.iter().flat_map(|attempt| attempt.start.labels.clone()).collect(),
             status: ending.status,
             end_reason: ending.reason.map(str::to_owned),
@@ -141,7 +142,7 @@ fn attempt_results(
         let timestamp = |unix_s| timestamp(unix_s).filter(|_| !attempt.start.saved_log);
         let exit = attempt.exit.as_ref();
         let output_bytes = exit.and_then(|(_, exit)| exit.output_bytes);
-        let (text, kept) = attempt.output.render(attempt.start.max_output_bytes, output_bytes);
+        let (text, kept) = attempt.output.render(output_bytes);
         if attempt.start.max_output_bytes > 0 {
             let file = files.entry(format!("output/{}.log", attempt.member));
             file.and_modify(|file| file.extend(b"\n[trainmeter: a new attempt]\n")).or_default().extend(text);

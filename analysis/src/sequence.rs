@@ -3,35 +3,80 @@
 use std::collections::BTreeMap;
 use trainmeter_proto::Record;
 
+/// What a record costs while it waits, besides its payload.
+const OVERHEAD_BYTES: usize = 128;
+
+/// A set of sequence numbers, as the first and the last of each unbroken stretch.
+#[derive(Clone, Default)]
+pub struct Stretches(BTreeMap<u64, u64>);
+
+impl Stretches {
+    /// Returns whether it is new.
+    pub fn insert(&mut self, sequence: u64) -> bool {
+        let before = self.0.range(..=sequence).next_back().map(|(&first, &last)| (first, last));
+        if before.is_some_and(|(_, last)| sequence <= last) {
+            return false;
+        }
+        let last = sequence.checked_add(1).and_then(|next| self.0.remove(&next)).unwrap_or(sequence);
+        let first = before.filter(|(_, last)| last + 1 == sequence).map_or(sequence, |(first, _)| first);
+        self.0.insert(first, last);
+        true
+    }
+
+    /// The first that comes after `sequence`.
+    fn after(&self, sequence: u64) -> Option<u64> {
+        let next = sequence.checked_add(1)?;
+        let is_within = self.0.range(..=next).next_back().is_some_and(|(_, &last)| next <= last);
+        if is_within { Some(next) } else { self.0.range(next..).next().map(|(&first, _)| first) }
+    }
+}
+
 #[derive(Default)]
 pub struct Sequencer {
     last: u64,
     /// Records that were stored before an earlier one.
     early: BTreeMap<u64, Record>,
+    pub early_bytes: usize,
+    pub seen: Stretches,
+    /// All that will come, if an earlier reading has found that out.
+    foreseen: Stretches,
 }
 
 impl Sequencer {
-    pub fn push(&mut self, record: Record, mut accept: impl FnMut(Record)) {
-        if record.sequence > self.last.saturating_add(1) {
-            self.early.entry(record.sequence).or_insert(record);
+    /// For reading the same records again, without waiting for those that never came.
+    pub fn again(&self) -> Self {
+        Self { foreseen: self.seen.clone(), ..Self::default() }
+    }
+
+    fn expected(&self) -> u64 {
+        self.foreseen.after(self.last).unwrap_or(self.last.saturating_add(1))
+    }
+
+    /// `accept` gets each record with how many are missing just before it.
+    pub fn push(&mut self, record: Record, mut accept: impl FnMut(u64, Record)) {
+        if record.sequence <= self.last || !self.seen.insert(record.sequence) {
             return;
         }
-        let mut next = (record.sequence > self.last).then_some(record);
+        if record.sequence > self.expected() {
+            self.early_bytes += record.payload.len() + OVERHEAD_BYTES;
+            // A copy, since a slice would keep its whole segment in memory.
+            self.early.insert(record.sequence, Record { payload: record.payload.to_vec().into(), ..record });
+            return;
+        }
+        let mut next = Some(record);
         while let Some(record) = next {
-            self.last = record.sequence;
-            accept(record);
-            next = self.early.remove(&self.last.saturating_add(1));
+            accept(record.sequence - std::mem::replace(&mut self.last, record.sequence) - 1, record);
+            next = self.early.remove(&self.expected());
+            self.early_bytes -= next.as_ref().map_or(0, |next| next.payload.len() + OVERHEAD_BYTES);
         }
     }
 
-    /// The records that still wait, each with how many are missing just before it.
-    pub fn finish(self) -> impl Iterator<Item = (u64, Record)> {
+    /// Gives up waiting.
+    pub fn finish(self, mut accept: impl FnMut(u64, Record)) {
         let mut last = self.last;
-        self.early.into_values().map(move |record| {
-            let missing = record.sequence - last - 1;
-            last = record.sequence;
-            (missing, record)
-        })
+        for record in self.early.into_values() {
+            accept(record.sequence - std::mem::replace(&mut last, record.sequence) - 1, record);
+        }
     }
 }
 
@@ -39,15 +84,23 @@ impl Sequencer {
 mod tests {
     use super::*;
 
-    #[test]
-    fn repeats_count_once_and_holes_are_counted() {
-        let (mut sequencer, mut accepted) = (Sequencer::default(), Vec::new());
-        for sequence in [1, 3, 1, 2, 3, 0, 7, 6, 7] {
+    fn feed(sequencer: &mut Sequencer) -> Vec<(u64, u64)> {
+        let mut accepted = Vec::new();
+        for sequence in [1, 3, 1, 2, 3, 0, 7, 6, 7, u64::MAX] {
             let record = Record { sequence, ..Record::default() };
-            sequencer.push(record, |record| accepted.push(record.sequence));
+            sequencer.push(record, |missing, record| accepted.push((missing, record.sequence)));
         }
-        assert_eq!(accepted, [1, 2, 3]);
-        let rest = sequencer.finish().map(|(missing, record)| (missing, record.sequence));
-        assert_eq!(Vec::from_iter(rest), [(2, 6), (0, 7)]);
+        accepted
+    }
+
+    #[test]
+    fn repeats_count_once_and_a_second_reading_waits_for_no_hole() {
+        let mut first = Sequencer::default();
+        let mut accepted = feed(&mut first);
+        assert_eq!(accepted, [(0, 1), (0, 2), (0, 3)]);
+        let mut second = first.again();
+        first.finish(|missing, record| accepted.push((missing, record.sequence)));
+        assert_eq!(accepted[3..], [(2, 6), (0, 7), (u64::MAX - 8, u64::MAX)]);
+        assert_eq!((feed(&mut second), second.early_bytes), (accepted, 0));
     }
 }

@@ -1,16 +1,21 @@
 //! `trainmeter collector`
 
 use crate::destination::StoreFlags;
-use anyhow::{Context, Result};
+use crate::read::Lease;
+use anyhow::Result;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
-use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use trainmeter_agent::cli;
-use trainmeter_collector::server;
-
-/// Agents speak once a second.
-const SHORTEST_LEASE: Duration = Duration::from_secs(2);
+use trainmeter_collector::access::{Gate, TokenFile};
+use trainmeter_collector::archive;
+use trainmeter_collector::ingest::Settings;
+use trainmeter_collector::server::{Listener, Service, Tls};
+use trainmeter_collector::store::{Location, Store};
+use trainmeter_proto::limits;
 
 #[derive(clap::Args)]
 pub struct Collect {
@@ -19,48 +24,114 @@ pub struct Collect {
     /// Where agents connect
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7447", value_parser = address)]
     listen: SocketAddr,
-    /// Listen beyond this machine, though anyone who connects can write runs and read results
-    #[arg(long)]
+    /// Where results are served over HTTP [default: nowhere]
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    http: Option<SocketAddr>,
+    #[command(flatten)]
+    lease: Lease,
+    /// Copy each run to this store when it has ended
+    #[arg(long, value_name = "STORE")]
+    archive_to: Option<Location>,
+    /// The longest wait for the store after SIGTERM
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = cli::duration)]
+    drain_timeout: Duration,
+    /// The most agents that one run may have
+    #[arg(long, value_name = "N", default_value_t = limits::AGENTS_OF_A_RUN)]
+    max_agents: usize,
+
+    /// Admit only these bearer tokens: one on each line, perhaps followed by its namespace
+    #[arg(long, value_name = "FILE", help_heading = "Access")]
+    token_file: Option<PathBuf>,
+    /// Serve TLS with this PEM certificate chain
+    #[arg(long, value_name = "FILE", requires = "tls_key", help_heading = "Access")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's PEM key
+    #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "Access")]
+    tls_key: Option<PathBuf>,
+    /// Listen beyond this machine without authentication, so that anyone can write runs and read results
+    #[arg(long, help_heading = "Access")]
     insecure: bool,
-    /// How long a run may be silent before it counts as lost
-    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = lease)]
-    lease: Duration,
 }
 
-fn address(text: &str) -> Result<SocketAddr, String> {
+pub fn address(text: &str) -> Result<SocketAddr, String> {
     let text = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.to_owned() };
     let resolved =
         text.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
     resolved.ok_or_else(|| "expected HOST:PORT, such as 127.0.0.1:7447".into())
 }
 
-fn lease(text: &str) -> Result<Duration, String> {
-    let lease = Some(cli::duration(text)?).filter(|lease| *lease >= SHORTEST_LEASE);
-    lease.ok_or_else(|| format!("healthy runs would be lost with a lease under {SHORTEST_LEASE:?}"))
+/// Readies this process to serve, and returns the wait for its order to stop.
+pub fn become_a_service() -> Result<impl Future<Output = ()>> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    // Each client takes a descriptor, and the usual soft limit is 1,024.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
 }
 
 impl Collect {
     pub async fn run(self) -> Result<()> {
-        if !self.listen.ip().is_loopback() && !self.insecure {
-            crate::refuse(
-                "the collector has no authentication; to listen beyond loopback on a network that you trust, add --insecure",
+        let exposed =
+            [Some(self.listen), self.http].into_iter().flatten().find(|address| !address.ip().is_loopback());
+        if let Some(address) = exposed.filter(|_| self.token_file.is_none() && !self.insecure) {
+            cli::refuse(&format!(
+                "anyone who reaches {address} could write runs and read results; add --token-file, or on a network that you trust, --insecure"
+            ));
+        }
+        let mut stop = std::pin::pin!(become_a_service()?);
+        let service = tokio::select! {
+            service = self.prepare(exposed.is_some()) => service?,
+            () = &mut stop => return Ok(()),
+        };
+        service.serve(stop).await
+    }
+
+    async fn prepare(self, is_exposed: bool) -> Result<Service> {
+        let mut gate = Gate::default();
+        if let Some(path) = self.token_file.clone() {
+            gate.0.push(Arc::new(TokenFile::open(path)?));
+        }
+        let tls = self
+            .tls_cert
+            .clone()
+            .zip(self.tls_key.clone())
+            .map(|(cert, key)| Tls::open(cert, key))
+            .transpose()?;
+        if is_exposed && tls.is_none() && !gate.0.is_empty() {
+            tracing::warn!(
+                "tokens and records cross the network in the clear; --tls-cert and --tls-key protect them"
             );
         }
-        tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
         let store = self.store.for_writing().await?;
-        let listener = TcpListener::bind(self.listen)
-            .await
-            .with_context(|| format!("cannot listen on {}", self.listen))?;
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let with = store.credentials.map_or(String::new(), |credentials| format!(" with {credentials}"));
-        tracing::info!("writing to {store}{with}; listening on {}", listener.local_addr()?);
-        let stop = async {
-            tokio::select! {
-                _ = terminate.recv() => {}
-                _ = interrupt.recv() => {}
-            }
+        let archive = self.open_archive(&store).await?;
+        let grpc = Listener::bind(self.listen, tls.clone()).await?;
+        let http = match self.http {
+            Some(address) => Some(Listener::bind(address, tls).await?),
+            None => None,
         };
-        server::serve(store, self.lease, listener, stop).await
+        http.iter().for_each(|http| tracing::info!("serving HTTP on {}", http.address));
+        let with = store.credentials.map_or(String::new(), |credentials| format!(" with {credentials}"));
+        tracing::info!("writing to {store}{with}; listening on {}", grpc.address);
+        let settings = Settings { lease: self.lease.lease, most_agents: self.max_agents, is_embedded: false };
+        Ok(Service { store, settings, gate, grpc, http, archive, drain_timeout: self.drain_timeout })
+    }
+
+    /// An archive that is away must not keep agents from being heard.
+    async fn open_archive(&self, store: &Store) -> Result<Option<Store>> {
+        let Some(location) = &self.archive_to else {
+            return Ok(None);
+        };
+        let archive = self.store.credentials.open_archive(location).await?;
+        match archive.check_writable().await {
+            Ok(()) => archive::check_distinct(store, &archive).await?,
+            Err(error) => tracing::warn!("{error:#}; runs are archived once that works"),
+        }
+        Ok(Some(archive))
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use clap::{ArgMatches, Args};
-use trainmeter_agent::delivery::{CollectorUrl, Link};
+use trainmeter_agent::delivery::{CollectorUrl, Link, Pass};
 use trainmeter_agent::run::Destination;
 use trainmeter_collector::server;
 use trainmeter_collector::store::{Access, Location, Store};
@@ -24,6 +24,12 @@ pub struct Credentials {
     instance_credentials: bool,
 }
 
+impl Credentials {
+    pub async fn open_archive(self, location: &Location) -> Result<Store> {
+        Store::open(location, self.instance_credentials, Access::Archive).await
+    }
+}
+
 impl StoreFlags {
     pub async fn for_reading(&self) -> Result<Store> {
         Store::open(&self.store, self.credentials.instance_credentials, Access::Read).await
@@ -40,9 +46,11 @@ impl StoreFlags {
 pub struct Target {
     #[command(flatten)]
     store: StoreFlags,
-    /// Send records to this collector and not to a store, such as http://collector:7447
+    /// Send records to this collector and not to a store, such as http://collector:7447; commas separate replicas
     #[arg(long, value_name = "URL", env = "TRAINMETER_COLLECTOR")]
     collector: Option<CollectorUrl>,
+    #[command(flatten)]
+    pass: Pass,
 }
 
 impl Target {
@@ -51,9 +59,9 @@ impl Target {
         let source = |name| matches.subcommand().and_then(|(_, flags)| flags.value_source(name));
         match source("store").cmp(&source("collector")) {
             std::cmp::Ordering::Greater => self.collector = None,
-            std::cmp::Ordering::Equal => {
-                crate::refuse("give --store or --collector, not both: a collector has its own store")
-            }
+            std::cmp::Ordering::Equal => trainmeter_agent::cli::refuse(
+                "give --store or --collector, not both: a collector has its own store",
+            ),
             std::cmp::Ordering::Less => {}
         }
         self
@@ -62,11 +70,11 @@ impl Target {
     pub fn destination(&self) -> Destination {
         let StoreFlags { store, credentials } = &self.store;
         if let Some(url) = &self.collector {
-            return Destination::collector(url);
+            return Destination::collector(url, &self.pass);
         }
         let flag = credentials.instance_credentials.then(|| "--instance-credentials".to_owned());
         Destination {
-            recorder_args: [format!("--store={store}")].into_iter().chain(flag).collect(),
+            recorder_args: [format!("--store={store}")].into_iter().chain(flag).map(Into::into).collect(),
             variables: vec![
                 ("TRAINMETER_STORE", Some(store.absolute().to_string().into())),
                 ("TRAINMETER_COLLECTOR", None),
@@ -76,9 +84,9 @@ impl Target {
 
     pub async fn link(&self) -> Result<Link> {
         if let Some(url) = &self.collector {
-            return Ok(url.link());
+            return Ok(Link::Remote(url.clone(), self.pass.clone()));
         }
         let store = self.store.for_writing().await?;
-        Ok(Link { label: format!("the store {store}"), channel: server::embed(store), remote: false })
+        Ok(Link::Embedded(server::embed(store.clone()), store.to_string()))
     }
 }

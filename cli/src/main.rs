@@ -1,9 +1,12 @@
 //! The `trainmeter` binary: the agent, the collector and the reader in one.
 
+mod archive;
 mod collect;
 mod destination;
 mod parse;
 mod read;
+mod remove;
+mod selection;
 
 use clap::Parser;
 use destination::Target;
@@ -32,7 +35,17 @@ enum Command {
     Parse(Box<parse::Parse>),
     /// Receive records from agents and write them to a store
     Collector(collect::Collect),
-    /// Deliver records that a run could not
+    /// Copy runs that have ended to another store
+    Archive(archive::Archive),
+    /// Check every file of a store's runs
+    Verify(archive::Verify),
+    /// Derive a run's files again from its records
+    Rebuild(archive::Rebuild),
+    /// Remove runs by their ids
+    Delete(remove::Delete),
+    /// Remove old runs
+    Prune(remove::Prune),
+    /// Deliver a spool that a job writes or has left behind
     Ship {
         #[command(flatten)]
         target: Target,
@@ -48,11 +61,17 @@ enum Command {
 fn main() -> ExitCode {
     let (command, matches) = cli::parse();
     cli::exit(match command {
+        Command::Run { options, .. } if options.sidecar => return run::run(*options, Default::default()),
         Command::Run { target, options } => return run::run(*options, target.settle(&matches).destination()),
         Command::List(list) => block_on(list.run()),
         Command::Show(show) => block_on(show.run()),
         Command::Parse(parse) => block_on(parse.run()),
         Command::Collector(collect) => block_on(collect.run()),
+        Command::Archive(archive) => block_on(archive.run()),
+        Command::Verify(verify) => block_on(verify.run()),
+        Command::Rebuild(rebuild) => block_on(rebuild.run()),
+        Command::Delete(delete) => block_on(delete.run()),
+        Command::Prune(prune) => block_on(prune.run()),
         Command::Ship { target, options } => {
             delivery::ship(&options, async || target.settle(&matches).link().await)
         }
@@ -81,7 +100,6 @@ fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
-/// Exits with 2, as for any other wrong usage.
-fn refuse(message: &str) -> ! {
-    clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{message}\n")).exit()
+fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -11,7 +11,7 @@ use trainmeter_agent::run::Description;
 use trainmeter_agent::user::{self, Topic};
 use trainmeter_analysis::{Fold, Now, RunResult};
 use trainmeter_collector::DEFAULT_LEASE;
-use trainmeter_collector::ingest::{Collector, Duty};
+use trainmeter_collector::ingest::{Collector, Settings};
 use trainmeter_collector::store::{Location, Store};
 use trainmeter_proto::{Batch, StoredBatch, names};
 
@@ -33,6 +33,7 @@ pub struct Parse {
 
 impl Parse {
     pub async fn run(self) -> Result<()> {
+        self.description.check();
         let cannot_read = || format!("cannot read {}", self.log.display());
         let (input, stem): (Box<dyn Read>, _) = match self.log.to_str() {
             Some("-") => (Box::new(io::stdin()), "stdin".into()),
@@ -72,10 +73,10 @@ fn fold(batches: impl Iterator<Item = Result<Batch>>, id: &str) -> Result<RunRes
 }
 
 async fn keep(batches: impl Iterator<Item = Result<Batch>>, store: Store) -> Result<RunResult> {
-    let collector = Collector::new(store, DEFAULT_LEASE, Duty::Embedded);
+    let collector = Collector::new(store, Settings::EMBEDDED);
     let mut id = String::new();
     for batch in batches {
-        let ack = collector.submit(batch?).await?.await?;
+        let ack = collector.submit(batch?, &Default::default()).await?.await?;
         if !ack.warning.is_empty() {
             user::warn_once(Topic::Identity, &ack.warning);
         }

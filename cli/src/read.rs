@@ -3,16 +3,35 @@
 use crate::destination::StoreFlags;
 use crate::print;
 use anyhow::Result;
-use trainmeter_agent::user;
+use std::time::Duration;
+use trainmeter_agent::{cli, user};
 use trainmeter_analysis::RunResult;
 use trainmeter_analysis::summary::{self, pretty_json, printable};
-use trainmeter_collector::catalog;
+use trainmeter_collector::catalog::{self, Catalog};
+use trainmeter_collector::store::Store;
 use trainmeter_proto::names;
+
+/// Agents speak once a second.
+const SHORTEST_LEASE: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Lease {
+    /// How long a run may be silent before it counts as lost
+    #[arg(long, value_name = "DURATION", env = "TRAINMETER_LEASE", default_value = "2m", value_parser = lease)]
+    pub lease: Duration,
+}
+
+fn lease(text: &str) -> Result<Duration, String> {
+    let lease = Some(cli::duration(text)?).filter(|lease| *lease >= SHORTEST_LEASE);
+    lease.ok_or_else(|| format!("healthy runs would be lost with a lease under {SHORTEST_LEASE:?}"))
+}
 
 #[derive(clap::Args)]
 pub struct List {
     #[command(flatten)]
     store: StoreFlags,
+    #[command(flatten)]
+    lease: Lease,
     /// Print every run's whole result
     #[arg(long)]
     json: bool,
@@ -25,30 +44,36 @@ pub struct Show {
     id: String,
     #[command(flatten)]
     store: StoreFlags,
+    #[command(flatten)]
+    lease: Lease,
     /// Print the whole result
     #[arg(long)]
     json: bool,
 }
 
 /// Completing a folder's name in the shell adds a slash.
-fn run_id(text: &str) -> Result<String, String> {
+pub fn run_id(text: &str) -> Result<String, String> {
     let id = text.trim_end_matches('/');
     names::check_run_id(id).map(|()| id.to_owned())
+}
+
+/// A store's runs. Says what it has to leave out.
+pub async fn catalog(store: &Store, lease: Duration) -> Result<Catalog> {
+    let catalog = catalog::list(store, lease).await?;
+    for (id, error) in &catalog.unreadable {
+        user::say(&format!("warning: {id} is left out: {error:#}"));
+    }
+    if let [first, others @ ..] = &catalog.foreign[..] {
+        let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        user::say(&format!("left out, with a result that is not trainmeter's: {first}{others}"));
+    }
+    Ok(catalog)
 }
 
 impl List {
     pub async fn run(self) -> Result<()> {
         let store = self.store.for_reading().await?;
-        let catalog = catalog::list(&store).await?;
-        for (id, error) in &catalog.unreadable {
-            user::say(&format!("warning: {id} is left out: {error:#}"));
-        }
-        if let [first, others @ ..] = &catalog.foreign[..] {
-            let others =
-                if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
-            user::say(&format!("left out, with a result that is not trainmeter's: {first}{others}"));
-        }
-        match &catalog.runs[..] {
+        match &catalog(&store, self.lease.lease).await?.runs[..] {
             runs if self.json => print(&pretty_json(&runs)),
             [] => {
                 user::say(&format!("there are no runs in {store}"));
@@ -59,7 +84,7 @@ impl List {
     }
 }
 
-fn table(runs: &[RunResult]) -> String {
+pub fn table(runs: &[RunResult]) -> String {
     let row = |run: &RunResult| {
         let cells = [
             Some(run.id.clone()),
@@ -85,7 +110,7 @@ fn table(runs: &[RunResult]) -> String {
 impl Show {
     pub async fn run(self) -> Result<()> {
         let store = self.store.for_reading().await?;
-        let result = catalog::show(&store, &self.id).await?;
+        let result = catalog::show(&store, &self.id, self.lease.lease).await?;
         print_result(&result, Some(&store.locate(&self.id)), self.json)
     }
 }

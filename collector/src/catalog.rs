@@ -1,10 +1,12 @@
 //! Reads the runs of a store, whether or not a collector is at work on it.
 
+use crate::derive;
+use crate::folder::{Folder, Standing};
 use crate::records::Listing;
 use crate::store::{Store, layout};
-use crate::{DEFAULT_LEASE, derive};
 use anyhow::{Context, Result, bail};
 use futures::{StreamExt, TryStreamExt, stream};
+use std::time::Duration;
 use trainmeter_analysis::RunResult;
 use trainmeter_analysis::result::{SCHEMA_VERSION, Status};
 use trainmeter_proto::{json, names};
@@ -50,7 +52,7 @@ pub(crate) async fn stored(store: &Store, id: &str) -> Result<Option<Stored>> {
     })
 }
 
-async fn run_folders(store: &Store) -> Result<Vec<String>> {
+pub async fn run_folders(store: &Store) -> Result<Vec<String>> {
     let mut folders = store.folders().await.with_context(|| format!("cannot read the store {store}"))?;
     folders.retain(|folder| names::check_run_id(folder).is_ok());
     Ok(folders)
@@ -65,8 +67,8 @@ pub(crate) async fn stored_results(store: &Store) -> Result<Vec<RunResult>> {
     let read = |id: String| async move {
         match stored(store, &id).await {
             Ok(Some(Stored::Ours(result))) => Ok(Some(RunResult { id, ..*result })),
-            // In a shared directory, another user's run may be closed to us.
-            Err(error) if !error.to_string().contains("Permission denied") => Err(error),
+            // One run that is closed to us or broken must not keep the others out.
+            Err(error) if !store.is_lasting(&error) => Err(error),
             _ => Ok(None),
         }
     };
@@ -84,29 +86,38 @@ enum Found {
     Nothing,
 }
 
-async fn find(store: &Store, id: &str, is_open: bool) -> Result<Found> {
-    let (written, problem) = match stored(store, id).await? {
-        Some(Stored::Ours(result)) if !is_open && result.status != Status::Running => {
-            return Ok(Found::Run(Box::new(RunResult { id: id.into(), ..*result }), false));
-        }
-        Some(Stored::Ours(result)) => (Some(result), Ok(Found::Nothing)),
+/// A run that is not `suspect` is taken at its result's word.
+async fn find(store: &Store, id: &str, is_suspect: bool, lease: Duration) -> Result<Found> {
+    let (written, otherwise) = match stored(store, id).await? {
+        Some(Stored::Ours(result)) => (Some(RunResult { id: id.into(), ..*result }), Ok(Found::Nothing)),
         Some(Stored::Newer(reason)) => bail!(reason),
         Some(Stored::Damaged(reason)) => (None, Err(anyhow::anyhow!("its result is damaged: {reason}"))),
         Some(Stored::Foreign) => (None, Ok(Found::Foreign)),
         None => (None, Ok(Found::Nothing)),
     };
-    let listing = Listing::of(store, id).await?;
-    if listing.0.is_empty() {
-        return written.map_or(problem, |result| Ok(Found::Run(result, false)));
+    let ended = written.clone().filter(|result| result.status != Status::Running);
+    if let Some(result) = &ended
+        && (!is_suspect || Folder::open(store, id).await?.standing().await? != Standing::Behind)
+    {
+        return Ok(Found::Run(Box::new(result.clone()), false));
     }
-    let fresh = derive::look(store, id, &listing, crate::now(DEFAULT_LEASE)).await?.result;
+    let listing = Listing::of(store, id).await?;
+    if listing.is_empty() {
+        return written.map_or(otherwise, |result| Ok(Found::Run(Box::new(result), false)));
+    }
+    let fresh = derive::look(store, id, listing, crate::now(lease)).await?;
     // The collector may have had a shorter lease than ours.
-    let is_current = |result: &RunResult| {
-        result.status != Status::Running && result.completeness.records == fresh.completeness.records
+    let is_as_good = |result: &RunResult| {
+        fresh.status == Status::Running && result.completeness.records == fresh.completeness.records
     };
-    Ok(match written.filter(|result| is_current(result)) {
-        Some(result) => Found::Run(result, false),
-        None => Found::Run(Box::new(fresh), true),
+    Ok(Found::Run(Box::new(ended.filter(is_as_good).unwrap_or(fresh)), true))
+}
+
+/// One run, if there is one. Writes nothing.
+pub async fn look_up(store: &Store, id: &str, lease: Duration) -> Result<Option<RunResult>> {
+    Ok(match find(store, id, true, lease).await? {
+        Found::Run(result, _) => Some(*result),
+        Found::Foreign | Found::Nothing => None,
     })
 }
 
@@ -120,10 +131,11 @@ pub struct Catalog {
     pub unreadable: Vec<(String, anyhow::Error)>,
 }
 
-pub async fn list(store: &Store) -> Result<Catalog> {
+pub async fn list(store: &Store, lease: Duration) -> Result<Catalog> {
     let folders = run_folders(store).await?;
     let open = &store.files(layout::OPEN_RUNS).await?;
-    let read = |id: String| async move { (find(store, &id, open.binary_search(&id).is_ok()).await, id) };
+    let read =
+        |id: String| async move { (find(store, &id, open.binary_search(&id).is_ok(), lease).await, id) };
     let mut found = stream::iter(folders).map(read).buffered(READS_AT_ONCE);
     let mut catalog = Catalog::default();
     while let Some((found, id)) = found.next().await {
@@ -139,15 +151,16 @@ pub async fn list(store: &Store) -> Result<Catalog> {
 }
 
 /// One run. If it has ended and no collector has written its files, this does, where it may.
-pub async fn show(store: &Store, id: &str) -> Result<RunResult> {
-    let is_open = store
-        .get(&layout::open_marker(id))
+pub async fn show(store: &Store, id: &str, lease: Duration) -> Result<RunResult> {
+    match find(store, id, true, lease)
         .await
-        .with_context(|| format!("cannot read the store {store}"))?;
-    match find(store, id, is_open.is_some()).await.with_context(|| format!("cannot read the run {id}"))? {
+        .with_context(|| format!("cannot read the run {id} in {store}"))?
+    {
         Found::Run(result, is_behind) => {
-            if is_behind && result.status != Status::Running {
-                let _ = derive::publish(store, id, crate::now(DEFAULT_LEASE), true).await;
+            // With records missing, the files that are left say more than new ones would.
+            if is_behind && result.status != Status::Running && derive::is_behind(store, id).await? {
+                let lease = if result.status == Status::Lost { Duration::ZERO } else { lease };
+                let _ = derive::finalise(store, id, crate::now(lease)).await;
             }
             Ok(*result)
         }

@@ -4,12 +4,16 @@
 //! `derive` makes every other file from them; the [`catalog`] reads runs back.
 //! Nothing here is needed to go on after a restart: it is all in the [`store`].
 
+pub mod access;
+pub mod archive;
 pub mod catalog;
 mod derive;
+mod folder;
 pub mod ingest;
 mod records;
 pub mod server;
 pub mod store;
+mod watched;
 
 use std::time::Duration;
 
@@ -30,10 +34,14 @@ fn sha256_of(bytes: &[u8]) -> String {
     sha256_hex(sha2::Digest::new_with_prefix(bytes))
 }
 
+/// fastrand's own seed is the time, which replicas that start together share.
+fn generator() -> fastrand::Rng {
+    use std::hash::{BuildHasher, RandomState};
+    fastrand::Rng::with_seed(RandomState::new().hash_one(0))
+}
+
 /// From `0-9a-z`.
 fn random_word(length: usize) -> String {
-    use std::hash::{BuildHasher, RandomState};
-    // fastrand's own seed is the time, which replicas that start together share.
-    let mut generator = fastrand::Rng::with_seed(RandomState::new().hash_one(0));
+    let mut generator = generator();
     (0..length).map(|_| generator.digit(36)).collect()
 }

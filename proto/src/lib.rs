@@ -2,6 +2,7 @@
 //! `trainmeter/v1/*.proto`, and the rules for names that both sides apply.
 
 pub mod json;
+pub mod limits;
 pub mod names;
 
 #[allow(clippy::large_enum_variant)]

@@ -242,6 +242,21 @@ class Saved(Case):
                 log += f"\r1%|#| {shown}/200 [00:{int(now_s):02}<00:01, {steps / seconds:.2f}it/s]"
         self.assert_near(rate(self.parse(log.encode()), "steps/s")["steady"], 32, 0.005)
 
+    def test_a_late_closing_draw_of_another_rank_does_not_lead(self):
+        draws = "".join(f"\r{n}%|#| {n}/20 [00:{n:02}<00:01,  1.00it/s]" for n in range(21))
+        log = f"[1,1]<stderr>: {draws}\n[1,0]<stderr>: \r100%|#| 20/20 [00:22<00:00,  1.10s/it]\n"
+        self.assertEqual(rate(self.parse(log.encode()), "steps/s")["steady"], 1)
+
+    def test_a_rich_bar_that_begins_an_epoch_with_the_last_ones_clock(self):
+        log = "GPU available: False\n" + "".join(
+            f"\rEpoch {epoch}/2 ━━ {n}/40 0:00:{n // 4 if n else 10 * (epoch > 0):02} • 0:00:01 {4 * (n > 1)}.00it/s"
+            for epoch in range(3)
+            for n in range(41)
+        )
+        result = self.parse(log.encode())
+        self.assertEqual((len(result["attempts"]), result["steps"]["observed"]), (1, 120))
+        self.assert_near(rate(result, "steps/s")["steady"], 4, 0.01)
+
     def test_an_evaluation_before_training_is_not_part_of_it(self):
         def bar(step_s):
             return "".join(f"\r{n}%|#| {n}/20 [00:{n * step_s:02}<00:01,  {step_s}.00s/it]" for n in range(21)) + "\n"

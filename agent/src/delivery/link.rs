@@ -1,9 +1,13 @@
 //! The way to a collector.
 
-use std::fmt;
+use anyhow::{Context, Result, ensure};
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
-use tonic::transport::{Channel, Endpoint};
+use std::{fmt, fs};
+use tonic::metadata::AsciiMetadataValue;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use url::Url;
 
 const DEFAULT_PORT: u16 = 7447;
@@ -11,56 +15,137 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(20);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
 
-#[derive(Clone)]
-pub struct Link {
-    pub channel: Channel,
-    /// The collector or store, as messages name it.
-    pub label: String,
-    /// Over a network, not within this process.
-    pub remote: bool,
+/// Both files are read again for each connection, so they can be replaced while a job runs.
+#[derive(clap::Args, Clone, Default)]
+pub struct Pass {
+    /// A file with the token that the collector asks for
+    #[arg(long, value_name = "FILE", env = "TRAINMETER_TOKEN_FILE")]
+    token_file: Option<PathBuf>,
+    /// The certificates to trust for an https:// collector, as PEM [default: the system's]
+    #[arg(long, value_name = "FILE", env = "TRAINMETER_CA_FILE")]
+    ca_file: Option<PathBuf>,
+}
+
+impl Pass {
+    /// For the recorder and for nested agents, wherever they start.
+    pub fn variables(&self) -> [(&'static str, Option<OsString>); 2] {
+        let absolute = |path: &Option<PathBuf>| Some(std::path::absolute(path.as_ref()?).ok()?.into());
+        [
+            ("TRAINMETER_TOKEN_FILE", absolute(&self.token_file)),
+            ("TRAINMETER_CA_FILE", absolute(&self.ca_file)),
+        ]
+    }
+
+    fn authorization(&self) -> Result<Option<AsciiMetadataValue>> {
+        let Some(path) = &self.token_file else {
+            return Ok(None);
+        };
+        let text = read(path)?;
+        // One line of the collector's own file will do.
+        let mut lines = text
+            .lines()
+            .filter_map(|line| line.split_whitespace().next())
+            .filter(|word| !word.starts_with('#'));
+        let token = lines.next().filter(|_| lines.next().is_none());
+        let value = token.and_then(|token| format!("Bearer {token}").parse::<AsciiMetadataValue>().ok());
+        let mut value = value.with_context(|| format!("{} must hold one token", path.display()))?;
+        value.set_sensitive(true);
+        Ok(Some(value))
+    }
+
+    fn tls(&self) -> Result<ClientTlsConfig> {
+        let config = ClientTlsConfig::new().timeout(CONNECT_TIMEOUT);
+        let Some(path) = &self.ca_file else {
+            return Ok(config.with_native_roots());
+        };
+        let text = read(path)?;
+        ensure!(text.contains("-----BEGIN CERTIFICATE-----"), "{} holds no PEM certificate", path.display());
+        Ok(config.ca_certificate(Certificate::from_pem(text)))
+    }
+}
+
+fn read(path: &Path) -> Result<String> {
+    let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
 }
 
 #[derive(Clone)]
-pub struct CollectorUrl(Box<Endpoint>);
+pub enum Link {
+    /// A collector in this process, and how messages name its store.
+    Embedded(Channel, String),
+    Remote(CollectorUrl, Pass),
+}
 
-impl CollectorUrl {
-    /// Connects when first used. Call it within the runtime.
-    pub fn link(&self) -> Link {
-        let endpoint = (*self.0)
-            .clone()
+impl Link {
+    /// A new connection, made when first used. Each turn goes to the next replica.
+    pub(super) fn open(&self, turn: usize) -> Result<(Channel, Option<AsciiMetadataValue>)> {
+        let (CollectorUrl(replicas), pass) = match self {
+            Self::Embedded(channel, _) => return Ok((channel.clone(), None)),
+            Self::Remote(url, pass) => (url, pass),
+        };
+        let url = &replicas[turn % replicas.len()];
+        let mut endpoint = Endpoint::from_shared(url.clone())?
             .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(KEEPALIVE_INTERVAL)
             .keep_alive_timeout(KEEPALIVE_TIMEOUT)
             .keep_alive_while_idle(true);
-        Link { channel: endpoint.connect_lazy(), label: format!("the collector at {self}"), remote: true }
+        if url.starts_with("https:") {
+            endpoint = endpoint.tls_config(pass.tls()?)?;
+        }
+        Ok((endpoint.connect_lazy(), pass.authorization()?))
     }
+
+    pub(super) fn replicas(&self) -> usize {
+        match self {
+            Self::Embedded(..) => 1,
+            Self::Remote(CollectorUrl(replicas), _) => replicas.len(),
+        }
+    }
+}
+
+impl fmt::Display for Link {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Embedded(_, store) => write!(formatter, "the store {store}"),
+            Self::Remote(url, _) => write!(formatter, "the collector at {url}"),
+        }
+    }
+}
+
+/// One address, or those of several replicas with commas between them.
+#[derive(Clone)]
+pub struct CollectorUrl(Vec<String>);
+
+fn replica(text: &str) -> Option<String> {
+    let (scheme, address) = match text.split_once("://") {
+        None => ("http", text),
+        Some(("http" | "grpc", address)) => ("http", address),
+        Some(("https" | "grpcs", address)) => ("https", address),
+        Some(_) => return None,
+    };
+    // Under a scheme with no default port, an explicit :80 is kept.
+    let url = Url::parse(&format!("grpc://{address}")).ok()?;
+    let is_bare = url.username().is_empty() && url.password().is_none();
+    let is_bare = is_bare && matches!(url.path(), "" | "/") && url.query().is_none();
+    let url =
+        format!("{scheme}://{}:{}", url.host_str().filter(|_| is_bare)?, url.port().unwrap_or(DEFAULT_PORT));
+    Endpoint::from_shared(url.clone()).ok().map(|_| url)
 }
 
 impl FromStr for CollectorUrl {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let expected = || format!("expected http://HOST:PORT, such as http://collector:{DEFAULT_PORT}");
-        let address = match text.split_once("://") {
-            None => text,
-            Some(("http" | "grpc", address)) => address,
-            Some(("https", _)) => return Err(format!("TLS is not supported; {}", expected())),
-            Some(_) => return Err(expected()),
-        };
-        // Under a scheme with no default port, an explicit :80 is kept.
-        let url = Url::parse(&format!("grpc://{address}")).map_err(|_| expected())?;
-        let is_bare = url.username().is_empty() && url.password().is_none();
-        let is_bare = is_bare && matches!(url.path(), "" | "/") && url.query().is_none();
-        let host = url.host_str().filter(|_| is_bare).ok_or_else(expected)?;
-        let url = format!("http://{host}:{}", url.port().unwrap_or(DEFAULT_PORT));
-        let endpoint = Endpoint::from_shared(url).map_err(|_| expected())?;
-        Ok(Self(Box::new(endpoint)))
+        let replicas: Option<Vec<String>> = text.split(',').map(|text| replica(text.trim())).collect();
+        replicas.map(Self).ok_or_else(|| {
+            format!("expected http://HOST:PORT or https://HOST:PORT, such as http://collector:{DEFAULT_PORT}")
+        })
     }
 }
 
 impl fmt::Display for CollectorUrl {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(self.0.uri().to_string().trim_end_matches('/'))
+        formatter.write_str(&self.0.join(","))
     }
 }
 
@@ -72,9 +157,9 @@ mod tests {
     fn the_scheme_and_the_port_may_be_left_out() {
         let read = |text: &str| text.parse::<CollectorUrl>().map(|url| url.to_string());
         assert_eq!(read("collector").as_deref(), Ok("http://collector:7447"));
-        assert_eq!(read("http://c:80/").as_deref(), Ok("http://c:80"));
+        assert_eq!(read("http://c:80/, https://d").as_deref(), Ok("http://c:80,https://d:7447"));
         assert_eq!(read("[::1]:9").as_deref(), Ok("http://[::1]:9"));
-        for wrong in ["", "s3://b", "http://", "a b", "http://u:p@c", "c:99999", "c/x"] {
+        for wrong in ["", "s3://b", "http://", "a b", "http://u:p@c", "c:99999", "c/x", "c,"] {
             assert!(read(wrong).is_err(), "{wrong}");
         }
     }

@@ -1,24 +1,31 @@
 //! Streams a backlog to a collector, for as long as that takes.
 
 use super::Link;
-use super::spool::Backlog;
+use super::backlog::{Backlog, Receipt};
 use crate::user::{self, Topic};
 use anyhow::bail;
+use prost::Message;
 use std::collections::VecDeque;
 use std::error::Error;
+use std::fs::File;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, interval, sleep, timeout};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 use tonic::codec::CompressionEncoding;
+use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::Channel;
-use tonic::{Code, Status};
+use tonic::{Code, Request, Status};
 use trainmeter_proto::collector_client::CollectorClient;
 use trainmeter_proto::{Batch, DeriveRequest, now_unix_ns};
 
 const SEND_INTERVAL: Duration = Duration::from_secs(1);
+/// Another process cannot wake us when its job ends.
+const FOREIGN_SEND_INTERVAL: Duration = Duration::from_millis(200);
+const LARGEST_BATCH_BYTES: u64 = 1 << 20;
+/// If even this is too large, the answer cannot have been about size.
+const SMALLEST_BATCH_BYTES: u64 = 16 << 10;
 const MOST_BATCHES_IN_FLIGHT: usize = 32;
 /// A collector that answers pings but stores nothing is given up after this.
 const ACK_TIMEOUT: Duration = Duration::from_secs(60);
@@ -28,56 +35,128 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
 const LONGEST_FINAL_BACKOFF: Duration = Duration::from_millis(500);
 /// A collector that has worked is allowed a restart without a warning.
 const OUTAGE_WORTH_A_WARNING: Duration = Duration::from_secs(30);
-const LARGEST_RESULT_BYTES: usize = 64 << 20;
+const LARGEST_RESULT_BYTES: usize = 256 << 20;
 
 pub struct Shipper {
     backlog: Arc<Backlog>,
-    client: CollectorClient<Channel>,
-    label: String,
+    link: Link,
+    /// How long one outage may last.
+    patience: Duration,
+    turn: usize,
+    batch_bytes: u64,
+    in_flight: VecDeque<Sent>,
+    shipping_lock: Option<File>,
     run_id: Option<String>,
     last_ack: Option<Instant>,
     last_error: Option<String>,
 }
 
-impl Shipper {
-    pub fn new(backlog: Arc<Backlog>, link: Link) -> Self {
-        let mut client = CollectorClient::new(link.channel).max_decoding_message_size(LARGEST_RESULT_BYTES);
-        if link.remote {
-            client = client.send_compressed(CompressionEncoding::Zstd);
+struct Sent {
+    receipt: Receipt,
+    at: Instant,
+    records: usize,
+    bytes: u64,
+}
+
+struct Connection(CollectorClient<Channel>, Option<AsciiMetadataValue>);
+
+impl Connection {
+    fn request<T>(&self, message: T) -> Request<T> {
+        let mut request = Request::new(message);
+        if let Some(authorization) = &self.1 {
+            request.metadata_mut().insert("authorization", authorization.clone());
         }
-        Self { backlog, client, label: link.label, run_id: None, last_ack: None, last_error: None }
+        request
+    }
+}
+
+fn too_slow<T>(_: T) -> Status {
+    Status::deadline_exceeded("no answer in time")
+}
+
+impl Shipper {
+    pub fn new(backlog: Arc<Backlog>, link: Link, patience: Duration) -> Self {
+        Self {
+            backlog,
+            turn: crate::run::random_id() as usize % link.replicas(),
+            link,
+            patience,
+            batch_bytes: LARGEST_BATCH_BYTES,
+            in_flight: VecDeque::new(),
+            shipping_lock: None,
+            run_id: None,
+            last_ack: None,
+            last_error: None,
+        }
     }
 
     /// Returns the run's summary once the backlog is closed and stored.
-    /// Fails only if the collector will never take it.
     pub async fn deliver(&mut self) -> anyhow::Result<String> {
-        let mut backoff = FIRST_BACKOFF;
+        let (mut backoff, mut failures, mut failing_since) = (FIRST_BACKOFF, 0, Instant::now());
         loop {
             let last_ack = self.last_ack;
             let status = match self.try_once().await {
                 Ok(summary) => return Ok(summary),
                 Err(status) => status,
             };
-            self.last_error = Some(root_cause(&status));
-            if status.code() == Code::InvalidArgument {
-                bail!("{} refused this run: {}", self.label, status.message());
+            (self.shipping_lock, self.last_error) = (None, Some(root_cause(&status)));
+            if self.last_ack != last_ack {
+                (backoff, failures, failing_since) = (FIRST_BACKOFF, 0, Instant::now());
             }
-            if self.last_ack.is_none_or(|at| at.elapsed() > OUTAGE_WORTH_A_WARNING) {
+            match status.code() {
+                Code::OutOfRange | Code::ResourceExhausted if self.send_less() => continue,
+                Code::InvalidArgument => bail!("{} refused this run: {}", self.link, status.message()),
+                _ => (failures, self.turn) = (failures + 1, self.turn + 1),
+            }
+            let all_have_failed = failures >= self.link.replicas();
+            // A better token may come while the job runs, but hardly while its exit waits.
+            let is_shut_out = matches!(status.code(), Code::Unauthenticated | Code::PermissionDenied);
+            if failing_since.elapsed() >= self.patience
+                || (is_shut_out && all_have_failed && self.backlog.is_closed())
+            {
+                bail!(self.trouble());
+            }
+            if all_have_failed && self.last_ack.is_none_or(|at| at.elapsed() > OUTAGE_WORTH_A_WARNING) {
                 let message = format!("{}; there is no result until that works", self.trouble());
                 user::warn_once(Topic::Delivery, &message);
             }
-            backoff = match self.backlog.is_closed() {
-                _ if self.last_ack != last_ack => FIRST_BACKOFF,
-                true => (backoff * 2).min(LONGEST_FINAL_BACKOFF),
-                false => (backoff * 2).min(LONGEST_BACKOFF),
-            };
             // Jitter keeps a thousand agents from coming back at once.
-            let pause = backoff.mul_f64(0.5 + fastrand::f64() / 2.0);
-            tokio::select! {
-                () = sleep(pause) => {}
-                () = self.backlog.urgent.notified() => {}
-            }
+            self.rest(backoff.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            backoff = (backoff * 2).min(if self.backlog.is_closed() {
+                LONGEST_FINAL_BACKOFF
+            } else {
+                LONGEST_BACKOFF
+            });
         }
+    }
+
+    /// Cut short by the job's end.
+    async fn rest(&self, duration: Duration) {
+        let was_closed = self.backlog.is_closed();
+        let ends = async {
+            while was_closed || !self.backlog.is_closed() {
+                let _ = timeout(SEND_INTERVAL, self.backlog.urgent.notified()).await;
+                self.backlog.refresh();
+            }
+        };
+        tokio::select! {
+            () = sleep(duration) => {}
+            () = ends => {}
+        }
+    }
+
+    /// After a batch was too large for the collector or a proxy. Returns whether there is less to try.
+    fn send_less(&mut self) -> bool {
+        let Some(refused) = self.in_flight.pop_front().filter(|sent| sent.bytes > SMALLEST_BATCH_BYTES)
+        else {
+            return false;
+        };
+        match refused.records {
+            // The hole in the sequence becomes a gap.
+            1 => self.backlog.acknowledge(refused.receipt),
+            _ => self.batch_bytes = refused.bytes / 2,
+        }
+        true
     }
 
     /// Why delivery has not finished.
@@ -86,66 +165,79 @@ impl Shipper {
         match &self.run_id {
             Some(id) if self.backlog.is_delivered() => format!(
                 "the records are in {}, but their result is not ready ({cause}); `trainmeter show {id}` derives it",
-                self.label
+                self.link
             ),
-            _ => format!("cannot deliver to {} ({cause})", self.label),
+            _ => format!("cannot deliver to {} ({cause})", self.link),
         }
     }
 
     async fn try_once(&mut self) -> Result<String, Status> {
-        if !self.backlog.is_delivered() {
-            self.stream().await?;
+        self.in_flight.clear();
+        self.backlog.rewind();
+        let (channel, authorization) =
+            self.link.open(self.turn).map_err(|error| Status::unauthenticated(format!("{error:#}")))?;
+        let mut client = CollectorClient::new(channel).max_decoding_message_size(LARGEST_RESULT_BYTES);
+        if matches!(self.link, Link::Remote(..)) {
+            client = client.send_compressed(CompressionEncoding::Zstd);
         }
-        self.backlog.remove();
+        let mut connection = Connection(client, authorization);
+        if !self.backlog.is_delivered() {
+            self.stream(&mut connection).await?;
+        }
+        self.backlog.remove_segments();
         let Some(run_id) = self.run_id.clone() else {
             return Ok("the spool held no whole record".into());
         };
-        let response = self.client.derive(DeriveRequest { run_id }).await?;
+        let request = connection.request(DeriveRequest { run_id });
+        let response = timeout(self.patience, connection.0.derive(request)).await.map_err(too_slow)??;
         Ok(response.into_inner().summary)
     }
 
-    async fn stream(&mut self) -> Result<(), Status> {
-        self.backlog.rewind();
+    async fn stream(&mut self, connection: &mut Connection) -> Result<(), Status> {
         let (batches, outgoing) = mpsc::channel(1);
         // Stamped as late as possible, since the collector reads our clock from it.
         let outgoing =
             ReceiverStream::new(outgoing).map(|batch| Batch { sent_unix_ns: now_unix_ns(), ..batch });
-        let too_slow = || Status::deadline_exceeded("no answer in time");
-        let opened = timeout(ACK_TIMEOUT, self.client.stream(outgoing)).await;
-        let mut acks = opened.map_err(|_| too_slow())??.into_inner();
+        let (request, ack_timeout) = (connection.request(outgoing), ACK_TIMEOUT.min(self.patience));
+        let mut acks =
+            timeout(ack_timeout, connection.0.stream(request)).await.map_err(too_slow)??.into_inner();
 
-        let mut in_flight = VecDeque::new();
-        let mut ticks = interval(SEND_INTERVAL);
+        let is_foreign = self.backlog.is_foreign();
+        let mut ticks = interval(if is_foreign { FOREIGN_SEND_INTERVAL } else { SEND_INTERVAL });
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut due = true;
         while !self.backlog.is_delivered() {
             tokio::select! {
-                permit = batches.reserve(), if due && in_flight.len() < MOST_BATCHES_IN_FLIGHT => {
-                    match (permit, self.backlog.next_batch()) {
-                        (Ok(permit), Some((batch, receipt))) => {
+                permit = batches.reserve(), if due && self.in_flight.len() < MOST_BATCHES_IN_FLIGHT => {
+                    // If the stream has ended, the acks will say why.
+                    match permit.ok().and_then(|permit| Some((permit, self.backlog.next_batch(self.batch_bytes)?))) {
+                        Some((permit, (batch, receipt))) => {
+                            let (records, bytes) = (batch.records.len(), batch.encoded_len() as u64);
+                            self.in_flight.push_back(Sent { receipt, at: Instant::now(), records, bytes });
                             permit.send(batch);
-                            in_flight.push_back((receipt, Instant::now()));
                         }
-                        // If the stream has ended, the acks will say why.
-                        _ => due = false,
+                        None => due = false,
                     }
                 }
                 ack = acks.message() => {
                     let ack = ack?.ok_or_else(|| Status::unavailable("it ended the stream"))?;
-                    if let Some((receipt, _)) = in_flight.pop_front() {
-                        self.backlog.acknowledge(receipt);
+                    if let Some(sent) = self.in_flight.pop_front() {
+                        self.backlog.acknowledge(sent.receipt);
                     }
-                    if !ack.warning.is_empty() {
+                    // Another shipper may have sent the attempt's start before.
+                    if !ack.warning.is_empty() && !is_foreign {
                         user::warn_once(Topic::Identity, &ack.warning);
                     }
-                    self.backlog.paused.store(ack.pause, Ordering::Relaxed);
-                    self.run_id = Some(ack.run_id);
-                    (self.last_ack, self.last_error) = (Some(Instant::now()), None);
+                    self.shipping_lock = self.shipping_lock.take().or_else(|| self.backlog.folder.begin_shipping());
+                    self.backlog.set_paused(ack.pause);
+                    (self.run_id, self.last_ack, self.last_error) = (Some(ack.run_id), Some(Instant::now()), None);
                 }
                 () = self.backlog.urgent.notified() => due = true,
                 _ = ticks.tick() => {
+                    self.backlog.refresh();
                     due = true;
-                    if in_flight.front().is_some_and(|(_, sent)| sent.elapsed() > ACK_TIMEOUT) {
-                        return Err(too_slow());
+                    if self.in_flight.front().is_some_and(|sent| sent.at.elapsed() > ack_timeout) {
+                        return Err(too_slow(()));
                     }
                 }
             }
@@ -157,5 +249,16 @@ impl Shipper {
 /// "Connection refused", not "transport error".
 fn root_cause(status: &Status) -> String {
     let causes = std::iter::successors(status.source(), |&error| error.source());
-    causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
+    let cause = causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string);
+    let advice = match () {
+        () if cause.contains("UnknownIssuer") => "; --ca-file names the certificate of a private authority",
+        () if cause.contains("corrupt message") => {
+            "; if the collector has no TLS, its URL starts with http://"
+        }
+        () if cause.contains("frame with invalid size") => {
+            "; if the collector has TLS, its URL starts with https://"
+        }
+        () => "",
+    };
+    cause + advice
 }

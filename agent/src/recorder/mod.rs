@@ -1,6 +1,7 @@
 //! The recorder: turns what the supervisor, the events file, the host and the
 //! probe say into records, and sees them delivered.
 
+mod departure;
 mod events;
 pub(crate) mod follow;
 mod output;
@@ -11,22 +12,22 @@ mod tail;
 
 pub use saved_log::SavedLog;
 
-use crate::delivery::{self, Link, Shipper, Spool};
+use crate::delivery::{self, Folder, Link, Spool};
 use crate::logs::{Observation, Reader};
 use crate::run::{Briefing, random_id};
 use crate::stop::{Stop, Woken};
-use crate::user::{self, Topic};
+use crate::user;
 use crate::{gpu, host};
 use anyhow::bail;
 use output::OutputKeeper;
+use prost::Message;
 use std::io::{self, BufReader, Read};
 use std::os::fd::AsFd;
-use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 use tokio::sync::oneshot;
-use trainmeter_proto::{Exit, FactKind, Gap, Heartbeat, Kind, Source, Start, fact};
+use trainmeter_proto::{Exit, FactKind, Gap, Heartbeat, Kind, Source, Start, fact, limits};
 use trainmeter_supervisor::feed::Frame;
 use trainmeter_supervisor::monotonic_ns;
 
@@ -50,8 +51,8 @@ pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'stat
     let briefing: Briefing = serde_json::from_slice(&briefing)?;
     let options = &briefing.options;
 
-    let root = options.spool.as_ref().map_or_else(env::temp_dir, PathBuf::from);
-    let spool = Arc::new(Spool::open(&root, source(&briefing)));
+    let folder = Folder::of(&options.spool().unwrap_or_else(delivery::default_root), briefing.attempt);
+    let spool = Arc::new(Spool::open(folder, source(&briefing), options.spool_size, options.sidecar));
     spool.record(started_ns, Kind::Start(start(&briefing)));
     if let Some(from_ns) = unheard_since_ns {
         let lost = gap("records", from_ns.max(started_ns), monotonic_ns(), "the recorder was restarted");
@@ -90,9 +91,12 @@ pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'stat
     drop(sampling);
 
     let (set_deadline, deadline) = oneshot::channel();
-    let (runtime, backlog_owner) = (delivery::runtime()?, spool.clone());
+    let (runtime, backlog_owner, has_sidecar) = (delivery::runtime()?, spool.clone(), options.sidecar);
     let delivery = thread::spawn(move || {
-        let outcome = runtime.block_on(deliver(&backlog_owner, connect, deadline));
+        let outcome = match has_sidecar {
+            true => runtime.block_on(departure::await_sidecar(&backlog_owner, deadline)),
+            false => runtime.block_on(departure::deliver(&backlog_owner, connect, deadline)),
+        };
         runtime.shutdown_background();
         outcome
     });
@@ -114,9 +118,9 @@ pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'stat
     match delivery.join() {
         Ok(Some(_)) if options.quiet => {}
         Ok(Some(summary)) => user::say(&summary),
-        _ if spool.backlog.is_delivered() => {}
-        _ => say_what_is_left(&spool),
+        _ => departure::say_what_is_left(&spool, has_sidecar),
     }
+    spool.backlog.folder.remove();
     Ok(())
 }
 
@@ -148,7 +152,7 @@ fn start(briefing: &Briefing) -> Start {
     let options = &briefing.options;
     let (command, environment) = redact::redact(&briefing.command, &briefing.environment);
     let working_directory = env::current_dir().unwrap_or_default();
-    Start {
+    let mut start = Start {
         command,
         environment,
         working_directory: working_directory.to_string_lossy().into_owned(),
@@ -158,7 +162,19 @@ fn start(briefing: &Briefing) -> Start {
         sample_interval_s: options.interval.as_secs_f64(),
         max_output_bytes: options.max_output_bytes(),
         ..options.description.start()
+    };
+    // The rest of it matters more than a huge command or environment.
+    if start.encoded_len() > limits::RECORD_BYTES / 2 {
+        start.command.truncate(64);
+        start.command.iter_mut().for_each(|word| word.truncate(word.floor_char_boundary(1024)));
+        start.environment = start
+            .environment
+            .into_iter()
+            .filter(|(name, value)| name.len() + value.len() < 256)
+            .take(1024)
+            .collect();
     }
+    start
 }
 
 /// Records the job's output until the job ends, and returns when and how it did.
@@ -216,6 +232,7 @@ fn read_feed(
                     stop_signal: ending.stop_signal,
                     start_error: ending.start_error,
                     output_bytes: Some(output_bytes),
+                    unseen: false,
                 };
                 break (monotonic_ns, exit);
             }
@@ -237,43 +254,4 @@ fn without_output((at_ns, mut kind): Observation) -> Observation {
         fact.value = Some(fact::Value::Text("a message that --no-output leaves out".into()));
     }
     (at_ns, kind)
-}
-
-/// The run's summary, or `None` after a warning.
-async fn deliver(
-    spool: &Spool,
-    connect: impl AsyncFnOnce() -> anyhow::Result<Link>,
-    deadline: oneshot::Receiver<Instant>,
-) -> Option<String> {
-    let out_of_time = async {
-        let deadline = deadline.await.unwrap_or_else(|_| Instant::now());
-        tokio::time::sleep_until(deadline.into()).await;
-    };
-    let mut shipper = None;
-    let work = async {
-        let link = connect().await?;
-        shipper.insert(Shipper::new(spool.backlog.clone(), link)).deliver().await
-    };
-    let outcome = tokio::select! {
-        outcome = work => Some(outcome),
-        () = out_of_time => None,
-    };
-    let trouble = match (outcome, shipper) {
-        (Some(Ok(summary)), _) => return Some(summary),
-        (Some(Err(error)), _) => format!("{error:#}; this run gets no result until that is fixed"),
-        (None, Some(shipper)) => shipper.trouble(),
-        (None, None) => "the store did not answer in time".into(),
-    };
-    user::warn_once(Topic::Delivery, &trouble);
-    None
-}
-
-fn say_what_is_left(spool: &Spool) {
-    user::say(&match spool.backlog.kept_in() {
-        Some(folder) => format!(
-            "the records are kept; deliver them with `trainmeter ship --spool {}` and --store or --collector",
-            folder.display()
-        ),
-        None => "the records that were not delivered are lost".into(),
-    });
 }

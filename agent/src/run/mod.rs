@@ -5,7 +5,7 @@ mod options;
 
 pub use options::{Description, RunOptions};
 
-use crate::delivery::CollectorUrl;
+use crate::delivery::{CollectorUrl, Folder, Pass};
 use crate::host::Supervisor;
 use crate::recorder::{follow, result_file};
 use crate::user::{self, Topic};
@@ -17,21 +17,22 @@ use std::process::{self, ExitCode};
 use std::{env, fs};
 use trainmeter_supervisor::{Plan, supervise};
 
-/// Where records go: a flag of the `record` command, and its twin variable for nested agents.
+/// Where records go: flags of the `record` command, and their twin variables for nested agents.
+#[derive(Default)]
 pub struct Destination {
-    pub recorder_args: Vec<String>,
+    pub recorder_args: Vec<OsString>,
     pub variables: Vec<(&'static str, Option<OsString>)>,
 }
 
 impl Destination {
-    pub fn collector(url: &CollectorUrl) -> Self {
-        Self {
-            recorder_args: vec![format!("--collector={url}")],
-            variables: vec![
-                ("TRAINMETER_COLLECTOR", Some(url.to_string().into())),
-                ("TRAINMETER_STORE", None),
-            ],
-        }
+    pub fn collector(url: &CollectorUrl, pass: &Pass) -> Self {
+        let mut variables = vec![("TRAINMETER_COLLECTOR", Some(url.to_string().into()))];
+        variables.extend(pass.variables());
+        let flags = ["--collector", "--token-file", "--ca-file"].into_iter().zip(&variables);
+        let recorder_args =
+            flags.filter_map(|(flag, (_, value))| Some([flag.into(), value.clone()?])).flatten().collect();
+        variables.push(("TRAINMETER_STORE", None));
+        Self { recorder_args, variables }
     }
 }
 
@@ -63,6 +64,7 @@ pub(crate) fn random_id() -> u64 {
 
 /// Runs the job and returns its exit code.
 pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
+    options.description.check();
     let job = std::mem::take(&mut options.command);
     let command: Vec<String> = job.iter().map(lossy).collect();
     let environment = env::vars_os().map(|(name, value)| (lossy(name), lossy(value)));
@@ -77,20 +79,25 @@ pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
     if env::var_os("PYTHONUNBUFFERED").is_none() {
         variables.push(("PYTHONUNBUFFERED", Some("1".into())));
     }
+    if options.sidecar {
+        let spool = options.spool().and_then(|root| std::path::absolute(root).ok());
+        variables
+            .extend([("TRAINMETER_SIDECAR", Some("1".into())), ("TRAINMETER_SPOOL", spool.map(Into::into))]);
+    }
     let helper = helper_argv(&options);
     let mut recorder = helper.clone();
     recorder.push("record".into());
-    recorder.extend(destination.recorder_args.into_iter().map(OsString::from));
+    recorder.extend(destination.recorder_args);
 
-    let flush_timeout = options.flush_timeout;
+    let (flush_timeout, attempt) = (options.flush_timeout, random_id());
+    let lifeline = options.spool().map(|root| Folder::of(&root, attempt).0);
     let briefing = Briefing {
         result_file_before: options.result_file.as_deref().and_then(result_file::current_version),
         leftovers: follow::leftovers(&options.follow),
         options,
         identity,
-        attempt: random_id(),
+        attempt,
         supervisor: Supervisor::this_process(),
-
         helper,
         command,
         environment,
@@ -101,6 +108,7 @@ pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
         helper: recorder,
         briefing: serde_json::to_vec(&briefing).unwrap_or_default(),
         flush_timeout,
+        lifeline,
     }))
 }
 

@@ -1,6 +1,6 @@
 //! The flags of `run`. Each is also read from `TRAINMETER_<FLAG>`.
 
-use crate::cli::duration;
+use crate::cli::{self, duration};
 use crate::logs::{Advice, Pattern};
 use crate::recorder::redact;
 use bytesize::ByteSize;
@@ -8,9 +8,11 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
-use trainmeter_proto::{Declared, Start, names};
+use trainmeter_proto::{Declared, Start, limits, names};
 
+const SMALLEST_SPOOL: ByteSize = ByteSize::kib(64);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Args, Serialize, Deserialize)]
@@ -27,7 +29,7 @@ pub struct RunOptions {
     #[arg(help_heading = "Runs of several agents")]
     pub lead: bool,
     /// This member's role [default: worker, or launcher]
-    #[arg(long, env = "TRAINMETER_ROLE", help_heading = "Runs of several agents")]
+    #[arg(long, env = "TRAINMETER_ROLE", value_parser = name, help_heading = "Runs of several agents")]
     pub role: Option<String>,
     /// This member's rank in its role [default: the launcher's]
     #[arg(long, value_name = "N", env = "TRAINMETER_RANK", help_heading = "Runs of several agents")]
@@ -52,9 +54,17 @@ pub struct RunOptions {
     #[arg(long, env = "TRAINMETER_NO_OUTPUT", value_parser = BoolishValueParser::new())]
     #[arg(help_heading = "Recording")]
     pub no_output: bool,
-    /// A local folder for records that are not yet stored [default: $TMPDIR or /tmp]
+    /// A local folder for records that are not yet stored [default: $TMPDIR if it is local, or /tmp]
     #[arg(long, value_name = "DIR", env = "TRAINMETER_SPOOL", help_heading = "Recording")]
-    pub spool: Option<String>,
+    spool: Option<String>,
+    /// The most that the spool holds; past half of it output is shed, and then measurements
+    #[arg(long, value_name = "SIZE", env = "TRAINMETER_SPOOL_SIZE", help_heading = "Recording")]
+    #[arg(default_value = "512MiB", value_parser = spool_size)]
+    pub spool_size: u64,
+    /// Only write the spool, and leave its delivery to `ship --follow`
+    #[arg(long, env = "TRAINMETER_SIDECAR", value_parser = BoolishValueParser::new(), requires = "spool")]
+    #[arg(help_heading = "Recording")]
+    pub sidecar: bool,
     /// The longest wait for delivery after the job has ended
     #[arg(long, value_name = "DURATION", env = "TRAINMETER_FLUSH_TIMEOUT", help_heading = "Recording")]
     #[arg(default_value = "10s", value_parser = duration)]
@@ -76,7 +86,7 @@ pub struct RunOptions {
 #[derive(Args, Default, Serialize, Deserialize)]
 pub struct Description {
     /// The run's name, and the start of its id [default: the script's name]
-    #[arg(long, env = "TRAINMETER_NAME")]
+    #[arg(long, env = "TRAINMETER_NAME", value_parser = name)]
     pub name: Option<String>,
     /// The run's id; agents with the same id join one run [default: a new one]
     #[arg(long, value_name = "ID", env = "TRAINMETER_RUN_ID", value_parser = run_key)]
@@ -126,6 +136,13 @@ type Labels = Vec<(String, String)>;
 type StepWindow = (Option<i64>, Option<i64>);
 
 impl Description {
+    /// Exits with 2 on what no single flag shows.
+    pub fn check(&self) {
+        if let Err(reason) = limits::check_label_count(self.start().labels.len()) {
+            cli::refuse(&reason);
+        }
+    }
+
     pub fn advice(&self) -> Advice {
         Advice { pattern: self.pattern.clone(), samples_per_step: self.samples_per_step }
     }
@@ -158,6 +175,10 @@ impl Description {
 }
 
 impl RunOptions {
+    pub fn spool(&self) -> Option<PathBuf> {
+        self.spool.as_ref().map(PathBuf::from)
+    }
+
     pub fn max_output_bytes(&self) -> u64 {
         if self.no_output { 0 } else { self.max_output }
     }
@@ -174,7 +195,9 @@ fn labels(text: &str) -> Result<Labels, String> {
         (!key.trim().is_empty()).then(|| (key.trim().to_owned(), value.to_owned()))
     };
     let several: Option<Labels> = text.split(',').map(pair).collect();
-    several.or_else(|| Some(vec![pair(text)?])).ok_or_else(|| "expected KEY=VALUE, such as team=nlp".into())
+    let labels = several.or_else(|| Some(vec![pair(text)?])).ok_or("expected KEY=VALUE, such as team=nlp")?;
+    labels.iter().try_for_each(|(key, value)| limits::check_name(key).and(limits::check_name(value)))?;
+    Ok(labels)
 }
 
 fn positive(text: &str) -> Result<f64, String> {
@@ -201,6 +224,15 @@ fn glob(text: &str) -> Result<String, String> {
 fn size(text: &str) -> Result<u64, String> {
     let size = text.parse::<ByteSize>();
     size.map(|size| size.as_u64()).map_err(|_| "expected a size, such as 512KiB or 64MB".into())
+}
+
+fn spool_size(text: &str) -> Result<u64, String> {
+    let size = Some(size(text)?).filter(|size| *size >= SMALLEST_SPOOL.as_u64());
+    size.ok_or_else(|| format!("a spool needs at least {SMALLEST_SPOOL}"))
+}
+
+fn name(text: &str) -> Result<String, String> {
+    limits::check_name(text).map(|()| text.to_owned())
 }
 
 fn step_window(text: &str) -> Result<StepWindow, String> {

@@ -9,11 +9,13 @@ mod events_file;
 pub mod feed;
 mod helper;
 mod job;
+mod lifeline;
 mod queue;
 mod relay;
 mod signals;
 
 pub use helper::{EVENTS_FD, detach};
+pub use lifeline::RUNNING_FILE;
 
 use events_file::EventsFile;
 use feed::{Ending, Frame};
@@ -26,6 +28,7 @@ use relay::Relays;
 use signals::Signals;
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -46,6 +49,8 @@ pub struct Plan {
     /// Opaque bytes that each start of the helper is given first.
     pub briefing: Vec<u8>,
     pub flush_timeout: Duration,
+    /// A folder to keep locked for as long as this process lives.
+    pub lifeline: Option<PathBuf>,
 }
 
 /// The clock that all processes of an agent share. It runs during a suspend.
@@ -70,6 +75,7 @@ pub fn supervise(plan: Plan) -> u8 {
         let program = &plan.command[0];
         relays.say(&format!("cannot run {}: {}", program.display(), job::start_error(program, error)));
     }
+    let job_alive = plan.lifeline.clone().map(lifeline::hold);
     let mut helper = Helper::start(&plan, started_ns, &queue, &events, &relays);
 
     let ending = match job {
@@ -77,6 +83,7 @@ pub fn supervise(plan: Plan) -> u8 {
         Err(error) => job::not_started(&plan.command[0], &error),
     };
     let ended_ns = monotonic_ns();
+    drop(job_alive);
 
     // A slow reader of our output would have held up the bare job too, so
     // this wait has no limit; but the job can no longer be told to stop.

@@ -42,6 +42,8 @@ fn merit(track: &Track) -> (bool, f64) {
     let label = track.series.to_lowercase();
     let says_so = label.contains("train") || label.contains("epoch") || !seen.metrics.is_empty();
     let seconds: f64 = intervals.iter().map(|interval| interval.own_s).sum();
+    // mpirun tags a bar's draws as one rank's, and the closing draw of each other rank as its own.
+    let seconds = if seen.lines == 1 { seconds / 2.0 } else { seconds };
     (is_inner, if says_so { SELF_DESCRIBED_WEIGHT * seconds } else { seconds })
 }
 

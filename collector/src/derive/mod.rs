@@ -1,23 +1,21 @@
 //! Makes a run's other files from its records.
 
-mod folder;
 mod report_csv;
 mod tables;
 
 pub use report_csv::update as update_report;
 
-use crate::records::{self, Listing};
+use crate::access;
+use crate::folder::{Folder, Standing};
+use crate::records::{Listing, Reading, frames};
 use crate::store::{Store, layout};
-use anyhow::{Context, Result};
-use folder::Folder;
-use futures::{StreamExt, stream};
+use anyhow::Result;
 use tables::Tables;
 use trainmeter_analysis::result::{GapResult, Status};
 use trainmeter_analysis::summary::pretty_json;
 use trainmeter_analysis::{Fold, Now, Row, Run, RunResult};
 
-const READS_AT_ONCE: usize = 16;
-const MOST_ROUNDS: usize = 4;
+const MOST_ROUNDS: usize = 8;
 
 pub struct Derived {
     pub result: RunResult,
@@ -35,42 +33,50 @@ impl Derived {
 }
 
 /// The run as its records stand. Writes nothing.
-pub async fn look(store: &Store, id: &str, listing: &Listing, now: Now) -> Result<Run> {
-    fold(store, id, listing, now, None).await
+pub async fn look(store: &Store, id: &str, listing: Listing, now: Now) -> Result<RunResult> {
+    Ok(fold(store, id, listing, now, None).await?.0.result)
 }
 
 /// With a folder, it also writes the tables there.
 async fn fold(
     store: &Store,
     id: &str,
-    listing: &Listing,
+    mut listing: Listing,
     now: Now,
     mut folder: Option<&mut Folder<'_>>,
-) -> Result<Run> {
-    let read = |name: String| async move {
-        let path = format!("{}/{name}", layout::RECORDS);
-        let file = store.get(&format!("{id}/{path}")).await;
-        (file.and_then(|file| file.with_context(|| format!("{id}/{path} has vanished"))), path)
-    };
-    let mut files = stream::iter(listing.0.clone()).map(read).buffered(READS_AT_ONCE);
-    let (mut fold, mut damage) = (Fold::default(), Vec::new());
-    let mut tables = folder.as_ref().map(|_| Tables::new(id));
+) -> Result<(Run, Listing)> {
     fn sink(tables: &mut Option<Tables>) -> impl FnMut(Row<'_>) {
         |row| tables.iter_mut().for_each(|tables| tables.push(&row))
     }
-    while let Some((file, path)) = files.next().await {
-        let file = file?;
-        match records::decode(&file) {
-            Ok(batches) => batches.into_iter().for_each(|batch| fold.push(batch, &mut sink(&mut tables))),
-            Err(error) => damage.push(format!("{path} is damaged: {error}")),
+    let mut fold = Fold::default();
+    let (mut tables, damage) = loop {
+        let (mut tables, mut damage) = (folder.as_ref().map(|_| Tables::new(id)), Vec::new());
+        let mut reading = Reading::new(store, id, listing);
+        while let Some((path, file)) = reading.next().await? {
+            for frame in frames::read(&file) {
+                match frame {
+                    Ok(batches) => {
+                        batches.into_iter().for_each(|batch| fold.push(batch, &mut sink(&mut tables)))
+                    }
+                    Err(error) => damage.push(format!("{path} is damaged: {error}")),
+                }
+                if let (Some(folder), Some(tables)) = (&mut folder, &mut tables) {
+                    folder.write_all(tables.take_full_parts()?).await?;
+                }
+                // Agents' batches share our threads.
+                tokio::task::yield_now().await;
+            }
+            folder.iter_mut().for_each(|folder| folder.note(path.clone(), &file));
         }
-        if let (Some(folder), Some(tables)) = (&mut folder, &mut tables) {
-            folder.note(path, &file);
-            folder.write_all(tables.take_full_parts()?).await?;
+        listing = reading.listing;
+        match fold.again() {
+            Some(again) => fold = again,
+            None => break (tables, damage),
         }
-    }
+    };
     let mut run = fold.finish(id, now, &mut sink(&mut tables));
-    if let (Some(folder), Some(tables)) = (folder, tables) {
+    run.result.namespace = access::owner(store, id).await?;
+    if let (Some(folder), Some(tables), false) = (folder, tables, run.result.status == Status::Running) {
         folder.write_all(tables.finish()?).await?;
     }
     let completeness = &mut run.result.completeness;
@@ -80,18 +86,21 @@ async fn fold(
         reason,
         ..GapResult::default()
     }));
-    Ok(run)
+    Ok((run, listing))
 }
 
-/// Writes the result, and for a run that has ended every other file too.
+/// Writes the result, and for a run that has ended every other file too. The run is then open.
 /// With `expect_end` that takes one reading of the records, not two.
 pub async fn publish(store: &Store, id: &str, now: Now, mut expect_end: bool) -> Result<Derived> {
     let mut listing = Listing::of(store, id).await?;
-    anyhow::ensure!(!listing.0.is_empty(), "the run {id} has no records");
+    anyhow::ensure!(!listing.is_empty(), "the run {id} has no records");
     let mut round = 0;
     loop {
+        // If we die halfway, this makes another replica finish the work.
+        store.put(&layout::open_marker(id), Default::default()).await?;
         let mut folder = Folder::open(store, id).await?;
-        let run = fold(store, id, &listing, now, expect_end.then_some(&mut folder)).await?;
+        let run;
+        (run, listing) = fold(store, id, listing, now, expect_end.then_some(&mut folder)).await?;
         let has_ended = run.result.status != Status::Running;
         if has_ended && !expect_end {
             expect_end = true;
@@ -101,6 +110,7 @@ pub async fn publish(store: &Store, id: &str, now: Now, mut expect_end: bool) ->
         if has_ended {
             folder.write_all(run.files).await?;
             folder.write_all(result).await?;
+            folder.remove_outdated().await?;
             folder.write_manifest().await?;
             update_report(store).await?;
         } else {
@@ -111,7 +121,7 @@ pub async fn publish(store: &Store, id: &str, now: Now, mut expect_end: bool) ->
         // Another replica may have seen an exit that we had not, and we have just overwritten its result.
         let latest = Listing::of(store, id).await?;
         round += 1;
-        if latest.edges() == listing.edges() || round == MOST_ROUNDS {
+        if !latest.has_edge_beyond(&listing) || round == MOST_ROUNDS {
             return Ok(Derived {
                 result: run.result,
                 lead_succeeded: run.lead_succeeded,
@@ -121,4 +131,28 @@ pub async fn publish(store: &Store, id: &str, now: Now, mut expect_end: bool) ->
         }
         listing = latest;
     }
+}
+
+pub async fn is_behind(store: &Store, id: &str) -> Result<bool> {
+    Ok(Folder::open(store, id).await?.standing().await? == Standing::Behind)
+}
+
+/// Removes the open marker, and returns whether it could stay away.
+pub async fn close(store: &Store, id: &str) -> Result<bool> {
+    // In this order: a writer stores first and marks second, so one of us sees the other.
+    store.delete(&layout::open_marker(id)).await?;
+    let is_behind = is_behind(store, id).await;
+    if !matches!(is_behind, Ok(false)) {
+        store.put(&layout::open_marker(id), Default::default()).await?;
+    }
+    Ok(!is_behind?)
+}
+
+/// All that a collector would do for a run that has ended, for those who work without one.
+pub async fn finalise(store: &Store, id: &str, now: Now) -> Result<RunResult> {
+    let derived = publish(store, id, now, true).await?;
+    if derived.has_ended() {
+        close(store, id).await?;
+    }
+    Ok(derived.result)
 }

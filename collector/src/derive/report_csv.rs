@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use trainmeter_analysis::RunResult;
 use trainmeter_analysis::result::Status;
 
-const MOST_ROUNDS: usize = 4;
+const MOST_ROUNDS: usize = 32;
 
 const FIRST_COLUMNS: [&str; 20] = [
     "id",

@@ -1,14 +1,17 @@
 //! Binds a run key to an id, so that all replicas agree on it.
 
+use crate::access::Caller;
 use crate::store::{Store, layout};
 use anyhow::{Context, Result};
 use trainmeter_proto::{Source, names};
 
-pub async fn bind(store: &Store, source: &Source) -> Result<String> {
+pub async fn bind(store: &Store, source: &Source, caller: &Caller) -> Result<String> {
     if !names::is_indirect_key(&source.run_key) {
         return Ok(source.run_key.clone());
     }
-    let path = format!("{}/{}", layout::RUN_KEYS, crate::sha256_of(source.run_key.as_bytes()));
+    // The same key in two namespaces is two runs.
+    let scope = caller.namespace.as_ref().map_or(String::new(), |namespace| format!("{namespace}/"));
+    let path = format!("{}/{scope}{}", layout::RUN_KEYS, crate::sha256_of(source.run_key.as_bytes()));
     let minute = jiff::Timestamp::now().strftime("%Y%m%d%H%M");
     let id = loop {
         let id = format!("{}-{minute}-{}", names::stem(&source.run_name, "run"), crate::random_word(4));
@@ -19,7 +22,6 @@ pub async fn bind(store: &Store, source: &Source) -> Result<String> {
             break id;
         }
     };
-    // Create first and read second: NFS remembers for a while that a file was not there.
     if store.create(&path, id.clone().into()).await? {
         return Ok(id);
     }

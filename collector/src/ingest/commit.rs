@@ -34,7 +34,6 @@ pub struct Tally {
     pub segments: u64,
     /// Segments that held the start or the end of an attempt.
     pub edges: u64,
-    pub last_unix_s: f64,
 }
 
 impl Committer {
@@ -56,12 +55,13 @@ impl Committer {
                 let (batches, waiters): (Vec<_>, Vec<_>) =
                     group.into_iter().map(|waiting| (waiting.batch, (waiting.outcome, waiting.room))).unzip();
                 let stored = async {
+                    records::write(&store, &id, batches, is_edge).await?;
                     // The run may have been closed since: by its end, or for its silence.
                     if is_edge || marked.is_none_or(|at| at.elapsed() > lease / 2) {
                         store.put(&layout::open_marker(&id), Default::default()).await?;
                         marked = Some(Instant::now());
                     }
-                    records::write(&store, &id, batches, is_edge).await
+                    anyhow::Ok(())
                 };
                 let outcome =
                     stored.await.map_err(|error| format!("cannot write to the store {store}: {error:#}"));
@@ -69,7 +69,6 @@ impl Committer {
                     Ok(()) => counter.send_modify(|tally| {
                         tally.segments += 1;
                         tally.edges += u64::from(is_edge);
-                        tally.last_unix_s = crate::now(lease).unix_s;
                     }),
                     Err(error) => tracing::warn!("{id}: {error}"),
                 }

@@ -3,8 +3,8 @@
 mod binding;
 mod commit;
 mod open_run;
-mod service;
 
+use crate::access::{Caller, Refusal};
 use crate::store::{Store, layout};
 use anyhow::Result;
 use open_run::OpenRun;
@@ -12,29 +12,44 @@ use prost::Message;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
+use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{OnceCell, Semaphore, watch};
 use trainmeter_analysis::RunResult;
-use trainmeter_proto::{Ack, Batch, Source, StoredBatch, names, now_unix_ns};
+use trainmeter_proto::{Ack, Batch, StoredBatch, limits, names, now_unix_ns};
 
 /// Batches that wait for the store. Past this, streams are not read.
-const MOST_WAITING_BYTES: usize = 128 << 20;
+const MOST_WAITING_BYTES: usize = 64 << 20;
 const LONGEST_TICK: Duration = Duration::from_secs(5);
+const RUNS_TENDED_AT_ONCE: usize = 8;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Duty {
-    /// Looks after every open run of the store.
-    Service,
-    /// Lives as long as one job, and minds only that job's run.
-    Embedded,
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub lease: Duration,
+    pub most_agents: usize,
+    /// It lives as long as one job, and minds only that job's run.
+    pub is_embedded: bool,
 }
 
+impl Settings {
+    pub const EMBEDDED: Self =
+        Self { lease: crate::DEFAULT_LEASE, most_agents: limits::AGENTS_OF_A_RUN, is_embedded: true };
+
+    /// How often batches are committed and runs are swept: well within the lease.
+    fn tick(&self) -> Duration {
+        LONGEST_TICK.min(self.lease / 4)
+    }
+}
+
+/// A namespace and a run key.
+type Key = (Option<String>, String);
+
 pub struct Collector {
-    store: Store,
-    lease: Duration,
-    duty: Duty,
-    started: Instant,
+    pub(crate) store: Store,
+    pub(crate) settings: Settings,
+    /// Since when agents have had a way to be heard.
+    listening_since: Mutex<Instant>,
     /// Caches of what the store holds, so that a run's agents share one request.
-    ids: Mutex<HashMap<String, Arc<OnceCell<String>>>>,
+    ids: Mutex<HashMap<Key, Arc<OnceCell<String>>>>,
     runs: Mutex<HashMap<String, Arc<OpenRun>>>,
     waiting_bytes: Arc<Semaphore>,
     closing: watch::Sender<bool>,
@@ -44,23 +59,12 @@ fn locked<T, R>(mutex: &Mutex<T>, work: impl FnOnce(&mut T) -> R) -> R {
     work(&mut mutex.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
-/// Why a batch can never be stored, if so.
-fn check(batch: &Batch) -> Result<&Source, String> {
-    let source = batch.source.as_ref().ok_or("a batch needs a source")?;
-    names::check_run_key(&source.run_key)?;
-    match batch.records.first() {
-        Some(record) if record.sequence > 0 => Ok(source),
-        _ => Err("a batch needs records, numbered from 1".into()),
-    }
-}
-
 impl Collector {
-    pub fn new(store: Store, lease: Duration, duty: Duty) -> Arc<Self> {
+    pub fn new(store: Store, settings: Settings) -> Arc<Self> {
         Arc::new(Self {
             store,
-            lease,
-            duty,
-            started: Instant::now(),
+            settings,
+            listening_since: Mutex::new(Instant::now()),
             ids: Mutex::default(),
             runs: Mutex::default(),
             waiting_bytes: Arc::new(Semaphore::new(MOST_WAITING_BYTES)),
@@ -68,30 +72,30 @@ impl Collector {
         })
     }
 
-    /// How often batches are committed and runs are swept: well within the lease.
-    fn tick(&self) -> Duration {
-        LONGEST_TICK.min(self.lease / 4)
-    }
-
     fn run(&self, id: &str) -> Arc<OpenRun> {
-        let open = || OpenRun::new(self.store.clone(), id, self.tick(), self.lease, self.closing.subscribe());
+        let open = || OpenRun::new(self.store.clone(), id, self.settings, self.closing.subscribe());
         locked(&self.runs, |runs| runs.entry(id.to_owned()).or_insert_with(open).clone())
     }
 
     /// Queues a batch. The future that it returns is ready when the store holds it.
-    pub async fn submit(&self, batch: Batch) -> Result<impl Future<Output = Result<Ack>> + use<>> {
+    pub async fn submit(
+        &self,
+        batch: Batch,
+        caller: &Caller,
+    ) -> Result<impl Future<Output = Result<Ack>> + use<>, Refusal> {
         let received_unix_ns = now_unix_ns();
-        let source = check(&batch).map_err(anyhow::Error::msg)?;
-        let id = locked(&self.ids, |ids| ids.entry(source.run_key.clone()).or_default().clone());
-        let id = id.get_or_try_init(|| binding::bind(&self.store, source)).await?;
+        let source = limits::check_batch(&batch).map_err(Refusal::Invalid)?;
+        let key = (caller.namespace.clone(), source.run_key.clone());
+        let id = locked(&self.ids, |ids| ids.entry(key).or_default().clone());
+        let id = id.get_or_try_init(|| binding::bind(&self.store, source, caller)).await?;
         let run = self.run(id);
-        let warning = run.admit(&batch).await?;
+        let warning = run.admit(source, &batch.records[0], caller).await?;
 
         let sequence = batch.records.last().map_or(0, |record| record.sequence);
-        let bytes = batch.encoded_len().min(MOST_WAITING_BYTES) as u32;
-        let room = self.waiting_bytes.clone().acquire_many_owned(bytes).await?;
-        let batch = Some(batch);
-        let committed = run.committer.queue(StoredBatch { batch, received_unix_ns }, room);
+        let bytes = batch.encoded_len() + size_of_val(&batch.records[..]);
+        let room = self.waiting_bytes.clone().acquire_many_owned(bytes.min(MOST_WAITING_BYTES) as u32).await;
+        let stored = StoredBatch { batch: Some(batch), received_unix_ns };
+        let committed = run.committer.queue(stored, room.map_err(anyhow::Error::from)?);
         Ok(async move {
             committed.await?;
             Ok(Ack {
@@ -105,50 +109,64 @@ impl Collector {
 
     /// Brings a run's files up to date.
     pub async fn derive(&self, id: &str) -> Result<RunResult> {
-        let run = self.run(id);
-        let result = run.derive(self.lease_in_force()).await?;
-        if self.duty == Duty::Embedded {
-            // No later sweep will come.
-            run.close_if_current().await?;
-        }
-        Ok(result)
+        self.run(id).derive(self.lease_in_force()).await
     }
 
-    /// While we were down nobody could be heard, so agents get a whole lease to come back.
-    fn lease_in_force(&self) -> Duration {
-        if self.started.elapsed() > self.lease { self.lease } else { Duration::MAX }
+    /// While we or the store were down nobody could be heard, so agents get a whole lease to come back.
+    pub(crate) fn lease_in_force(&self) -> Duration {
+        let lease = self.settings.lease;
+        if locked(&self.listening_since, |since| since.elapsed()) > lease { lease } else { Duration::MAX }
     }
 
-    /// Ends silent runs, refreshes live results and closes finished runs, for ever.
-    pub async fn sweep(self: Arc<Self>) {
+    /// Tends every open run for ever, and names each that it closes.
+    pub async fn sweep(self: Arc<Self>, finished: Option<UnboundedSender<String>>) {
+        let turns = Arc::new(Semaphore::new(RUNS_TENDED_AT_ONCE));
         loop {
-            tokio::time::sleep(self.tick()).await;
-            let mut ids = locked(&self.runs, |runs| Vec::from_iter(runs.keys().cloned()));
-            if self.duty == Duty::Service {
-                match self.store.files(layout::OPEN_RUNS).await {
-                    Ok(open) => ids.extend(open.into_iter().filter(|id| names::check_run_id(id).is_ok())),
-                    Err(error) => tracing::warn!("cannot list the open runs: {error:#}"),
-                }
-            }
-            ids.sort();
-            ids.dedup();
-            for id in ids {
-                match self.run(&id).tend(self.lease_in_force()).await {
-                    Ok(true) => self.forget(&id),
-                    Ok(false) => {}
-                    Err(error) => tracing::warn!("cannot derive {id}: {error:#}"),
-                }
+            tokio::time::sleep(self.settings.tick()).await;
+            let Some(ids) = self.open_runs().await else {
+                locked(&self.listening_since, |since| *since = Instant::now());
+                continue;
+            };
+            for run in ids.iter().map(|id| self.run(id)) {
+                let Some(chores) = run.chores_unless_busy() else { continue };
+                let (collector, turns, finished) = (self.clone(), turns.clone(), finished.clone());
+                // A task each, so that a slow or broken run holds up no other.
+                tokio::spawn(async move {
+                    let _turn = turns.acquire().await;
+                    if run.tend(chores, collector.lease_in_force()).await {
+                        finished.map(|finished| finished.send(run.id.clone()));
+                        collector.forget(run);
+                    }
+                });
             }
         }
     }
 
-    fn forget(&self, id: &str) {
-        locked(&self.runs, |runs| runs.retain(|known, run| known != id || Arc::strong_count(run) > 1));
-        locked(&self.ids, |ids| ids.retain(|_, bound| bound.get().is_none_or(|bound| bound != id)));
+    /// `None` if the store is away, or has been for a while.
+    async fn open_runs(&self) -> Option<Vec<String>> {
+        let (began, mut ids) =
+            (Instant::now(), locked(&self.runs, |runs| Vec::from_iter(runs.keys().cloned())));
+        if !self.settings.is_embedded {
+            let open = self.store.files(layout::OPEN_RUNS).await;
+            let open =
+                open.inspect_err(|error| tracing::warn!("cannot list the open runs: {error:#}")).ok()?;
+            ids.extend(open.into_iter().filter(|id| names::check_run_id(id).is_ok()));
+        }
+        (began.elapsed() < self.settings.lease / 2).then_some(ids)
+    }
+
+    /// Unless a batch of it is on its way.
+    fn forget(&self, run: Arc<OpenRun>) {
+        locked(&self.runs, |runs| (Arc::strong_count(&run) == 2).then(|| runs.remove(&run.id)));
+        locked(&self.ids, |ids| ids.retain(|_, bound| bound.get() != Some(&run.id)));
     }
 
     /// Commits what is waiting and ends every stream, so that agents move on.
-    pub fn close(&self) {
+    pub(crate) fn close(&self) {
         self.closing.send_replace(true);
+    }
+
+    pub(crate) async fn closed(&self) {
+        let _ = self.closing.subscribe().wait_for(|closing| *closing).await;
     }
 }

@@ -1,32 +1,42 @@
 //! What a collector keeps in mind about one run, to spare the store requests.
 
 use super::commit::{Committer, Tally};
+use super::{Settings, locked};
+use crate::access::{self, Caller, Refusal};
 use crate::catalog::{self, Stored};
 use crate::derive::{self, Derived};
-use crate::records::Listing;
+use crate::records::{Listing, compact};
 use crate::store::{Store, layout};
 use anyhow::Result;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
-use tokio::sync::{Mutex, OnceCell, watch};
+use tokio::sync::{Mutex, OnceCell, OwnedMutexGuard, watch};
 use trainmeter_analysis::RunResult;
 use trainmeter_analysis::result::Status;
-use trainmeter_proto::Batch;
+use trainmeter_proto::{Kind, Record, Source};
 
 const LIVE_RESULT_INTERVAL: Duration = Duration::from_secs(30);
 /// A live result may take this small a share of our time, however long the run.
 const LIVE_RESULT_DUTY: u32 = 500;
+/// Replicas compact at random times, on average once in so many ticks, so that they seldom meet.
+const TICKS_BETWEEN_COMPACTIONS: u32 = 8;
+const MOST_TICKS_AFTER_AN_ERROR: u32 = 12;
 
 pub struct OpenRun {
     pub id: String,
     pub committer: Committer,
     store: Store,
-    prepared: OnceCell<()>,
+    settings: Settings,
+    owner: OnceCell<Option<String>>,
+    /// By role and rank, or without a rank by attempt.
+    agents: std::sync::Mutex<HashSet<(String, u64)>>,
     has_ended: AtomicBool,
     lead_succeeded: AtomicBool,
     /// Held while deriving, so that agents that end together share the work.
     latest: Mutex<Option<Latest>>,
+    chores: Arc<Mutex<Chores>>,
     opened: Instant,
 }
 
@@ -34,25 +44,32 @@ struct Latest {
     derived: Derived,
     /// What we had stored when it was begun.
     covers: Tally,
+    /// No attempt had begun or ended unknown to it by then.
+    as_of: Instant,
     refresh_at: Instant,
 }
 
+/// What the sweep remembers from one tick to the next.
+#[derive(Default)]
+pub struct Chores {
+    damaged: BTreeSet<String>,
+    errors: u32,
+    ticks_to_skip: u32,
+}
+
 impl OpenRun {
-    pub fn new(
-        store: Store,
-        id: &str,
-        patience: Duration,
-        lease: Duration,
-        closing: watch::Receiver<bool>,
-    ) -> Arc<Self> {
+    pub fn new(store: Store, id: &str, settings: Settings, closing: watch::Receiver<bool>) -> Arc<Self> {
         Arc::new(Self {
             id: id.into(),
-            committer: Committer::spawn(store.clone(), id.into(), patience, lease, closing),
+            committer: Committer::spawn(store.clone(), id.into(), settings.tick(), settings.lease, closing),
             store,
-            prepared: OnceCell::new(),
+            settings,
+            owner: OnceCell::new(),
+            agents: Default::default(),
             has_ended: AtomicBool::new(false),
             lead_succeeded: AtomicBool::new(false),
             latest: Mutex::new(None),
+            chores: Arc::default(),
             opened: Instant::now(),
         })
     }
@@ -62,27 +79,44 @@ impl OpenRun {
     }
 
     /// Readies the run for a batch, and returns a warning for its agent if there is one.
-    pub async fn admit(&self, batch: &Batch) -> Result<Option<String>> {
-        self.prepared.get_or_try_init(|| self.prepare()).await?;
-        if batch.records[0].sequence != 1 {
+    pub async fn admit(
+        &self,
+        source: &Source,
+        first: &Record,
+        caller: &Caller,
+    ) -> Result<Option<String>, Refusal> {
+        let (id, most_agents) = (&self.id, self.settings.most_agents);
+        if !caller.may_use(self.owner.get_or_try_init(|| self.prepare(caller)).await?.as_deref()) {
+            return Err(Refusal::Forbidden(format!(
+                "the run id {id} is taken outside this token's namespace; choose another"
+            )));
+        }
+        let agent = (source.role.clone(), source.rank.map_or(source.attempt, u64::from));
+        if !locked(&self.agents, |agents| {
+            agents.contains(&agent) || (agents.len() < most_agents && agents.insert(agent))
+        }) {
+            return Err(Refusal::Invalid(format!(
+                "{id} has {most_agents} agents, which is the collector's --max-agents"
+            )));
+        }
+        if first.sequence != 1 || !matches!(first.kind(), Some(Kind::Start(_))) {
             return Ok(None);
         }
         self.lead_succeeded.store(false, Ordering::Relaxed);
         let reopens = self.has_ended.swap(false, Ordering::Relaxed);
         let warning = || {
             format!(
-                "the run {} had already ended, and this is a new attempt of it; for a separate run, pass another --run-id",
-                self.id
+                "the run {id} had already ended, and this is a new attempt of it; for a separate run, pass another --run-id"
             )
         };
         Ok(reopens.then(warning))
     }
 
-    async fn prepare(&self) -> Result<()> {
+    async fn prepare(&self, caller: &Caller) -> Result<Option<String>> {
         let stored = catalog::stored(&self.store, &self.id).await?;
         let has_ended = matches!(stored, Some(Stored::Ours(result)) if result.status != Status::Running);
         self.has_ended.store(has_ended, Ordering::Relaxed);
-        Ok(())
+        access::claim(&self.store, &self.id, caller).await
     }
 
     async fn refresh<'a>(
@@ -100,68 +134,91 @@ impl OpenRun {
         if latest.as_ref().map(|latest| latest.derived.result.status) != Some(derived.result.status) {
             tracing::info!("{}: {}", self.id, derived.result.status);
         }
-        Ok(latest.insert(Latest {
-            derived,
-            covers,
-            refresh_at: began + LIVE_RESULT_INTERVAL.max(began.elapsed() * LIVE_RESULT_DUTY),
-        }))
+        let refresh_at = began + LIVE_RESULT_INTERVAL.max(began.elapsed() * LIVE_RESULT_DUTY);
+        Ok(latest.insert(Latest { derived, covers, as_of: began, refresh_at }))
     }
 
-    /// The result with all that this collector has stored.
+    /// The result with every start and end that any replica had stored when it was asked for.
     pub async fn derive(&self, lease: Duration) -> Result<RunResult> {
-        let wanted = self.committer.tally().segments;
+        let asked = Instant::now();
         let mut latest = self.latest.lock().await;
-        if let Some(latest) = latest.as_ref().filter(|latest| wanted > 0 && latest.covers.segments >= wanted)
-        {
-            return Ok(latest.derived.result.clone());
+        if let Some(latest) = latest.as_mut() {
+            let now = Instant::now();
+            if latest.as_of < asked
+                && !Listing::of(&self.store, &self.id).await?.has_edge_beyond(&latest.derived.listing)
+            {
+                latest.as_of = now;
+            }
+            if latest.as_of >= asked {
+                return Ok(latest.derived.result.clone());
+            }
         }
-        Ok(self.refresh(&mut latest, lease, true).await?.derived.result.clone())
+        let derived = &self.refresh(&mut latest, lease, true).await?.derived;
+        if self.settings.is_embedded && derived.has_ended() {
+            // No later sweep will come.
+            derive::close(&self.store, &self.id).await?;
+        }
+        Ok(derived.result.clone())
     }
 
-    /// Removes the open marker if the run has ended and its files cover every record.
-    pub async fn close_if_current(&self) -> Result<bool> {
-        let latest = self.latest.lock().await;
-        let Some(Latest { derived, .. }) = latest.as_ref().filter(|latest| latest.derived.has_ended()) else {
-            return Ok(false);
-        };
-        let is_current = Listing::of(&self.store, &self.id).await? == derived.listing;
-        if is_current {
-            self.store.delete(&layout::open_marker(&self.id)).await?;
-        }
-        Ok(is_current)
+    pub fn chores_unless_busy(&self) -> Option<OwnedMutexGuard<Chores>> {
+        self.chores.clone().try_lock_owned().ok()
     }
 
     /// One sweep's care. Returns whether the run needs no more.
-    pub async fn tend(&self, lease: Duration) -> Result<bool> {
-        if self.close_if_current().await? {
-            return Ok(true);
+    pub async fn tend(&self, mut chores: OwnedMutexGuard<Chores>, lease: Duration) -> bool {
+        if chores.ticks_to_skip > 0 {
+            chores.ticks_to_skip -= 1;
+            return false;
         }
+        let outcome = self.try_tending(&mut chores, lease).await;
+        chores.errors = if outcome.is_ok() { 0 } else { MOST_TICKS_AFTER_AN_ERROR.min(chores.errors + 1) };
+        chores.ticks_to_skip = chores.errors.saturating_sub(1);
+        outcome.inspect_err(|error| tracing::warn!("cannot derive {}: {error:#}", self.id)).unwrap_or(false)
+    }
+
+    async fn try_tending(&self, chores: &mut Chores, lease: Duration) -> Result<bool> {
+        let (store, id) = (&self.store, &self.id);
         let mut latest = self.latest.lock().await;
-        let is_due = match latest.as_ref() {
-            None if Listing::of(&self.store, &self.id).await?.0.is_empty() => {
-                // An id was claimed and nothing came of it, or the run was deleted.
-                let is_abandoned = self.opened.elapsed() > lease;
-                if is_abandoned {
-                    self.store.delete(&layout::open_marker(&self.id)).await?;
-                }
-                return Ok(is_abandoned);
-            }
-            None => true,
-            Some(Latest { derived, covers, refresh_at }) => {
-                let stored = self.committer.tally();
-                // Another replica may have heard it since; the records will tell.
-                let silence_s = crate::now(lease).unix_s - stored.last_unix_s.max(derived.received_s);
-                let wants_live_result = stored.segments != covers.segments && *refresh_at <= Instant::now();
-                derived.has_ended()
-                    || silence_s > lease.as_secs_f64()
-                    || stored.edges != covers.edges
-                    || wants_live_result
-            }
-        };
-        if is_due && let Err(error) = self.refresh(&mut latest, lease, false).await {
-            // It may have been deleted, which the next sweep then finds.
+        let mut listing = Listing::of(store, id).await?;
+        if listing.is_empty() {
+            // An id was claimed and nothing came of it, or the run was removed.
             *latest = None;
-            return Err(error);
+            let is_abandoned = self.opened.elapsed() > lease;
+            if is_abandoned {
+                store.delete(&layout::open_marker(id)).await?;
+            }
+            return Ok(is_abandoned);
+        }
+        let Some(Latest { derived, covers, refresh_at, .. }) =
+            latest.as_ref().filter(|latest| !latest.derived.has_ended())
+        else {
+            if !derive::is_behind(store, id).await? {
+                // Whoever wrote the files may have died before the report.
+                if store.exists(&layout::open_marker(id)).await? {
+                    derive::update_report(store).await?;
+                }
+                return derive::close(store, id).await;
+            }
+            let expect_end = latest.is_some();
+            return self.refresh(&mut latest, lease, expect_end).await.map(|_| false);
+        };
+        let (stored, now_s) = (self.committer.tally(), crate::now(lease).unix_s);
+        let is_silent = now_s - derived.received_s.max(listing.newest_unix_s()) > lease.as_secs_f64();
+        // Hundreds of embedded collectors must not all derive at each other's ends.
+        let has_news = stored.edges != covers.edges
+            || (!self.settings.is_embedded && listing.has_edge_beyond(&derived.listing));
+        if is_silent || has_news || (stored.segments != covers.segments && *refresh_at <= Instant::now()) {
+            return self.refresh(&mut latest, lease, is_silent).await.map(|_| false);
+        }
+        drop(latest);
+        // By then every replica's segments have arrived, so packs keep the order.
+        let settled_s = now_s - self.settings.lease.as_secs_f64() / 2.0;
+        let is_our_turn = stored.segments > 0 && crate::generator().u32(..TICKS_BETWEEN_COMPACTIONS) == 0;
+        while is_our_turn && compact::once(store, id, &listing, settled_s, &mut chores.damaged).await? {
+            // Another replica may have just closed the run, with a manifest that is now out of date.
+            store.put(&layout::open_marker(id), Default::default()).await?;
+            listing = Listing::of(store, id).await?;
         }
         Ok(false)
     }

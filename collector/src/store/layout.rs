@@ -11,6 +11,8 @@ pub const WRITE_CHECKS: &str = ".trainmeter/checks";
 pub const RECORDS: &str = "records";
 /// Lists of the names in the folder that are ours.
 pub const CLAIMS: &str = "records/claims";
+/// The namespace that the run belongs to, or empty.
+pub const NAMESPACE: &str = "records/namespace";
 pub const RESULT: &str = "result/result.json";
 pub const MANIFEST: &str = "manifest.json";
 

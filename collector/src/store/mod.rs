@@ -1,28 +1,34 @@
 //! Whole files in a directory or a bucket. No append, lock or compare-and-swap,
 //! so that NFS serves as well as S3.
 
+mod directory;
 pub(crate) mod layout;
 mod location;
 mod s3;
+mod transfer;
 
 pub use location::Location;
+pub use transfer::Progress;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
+use directory::Directory;
 use futures::TryStreamExt;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path as Key;
 use object_store::prefix::PrefixStore;
 use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode};
-use sha2::{Digest, Sha256};
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
+use std::io::ErrorKind;
 use std::sync::Arc;
+
+const MOST_STALE_READS: usize = 8;
 
 #[derive(Clone)]
 pub struct Store {
     objects: Arc<dyn ObjectStore>,
+    directory: Option<Directory>,
     location: Location,
     /// For S3, where the credentials come from.
     pub credentials: Option<&'static str>,
@@ -33,6 +39,18 @@ pub enum Access {
     Read,
     /// Creates a directory that is not there.
     Write,
+    /// The same, for the second store of a command, which may have S3 settings of its own.
+    Archive,
+}
+
+/// A file's content is not what it should be.
+#[derive(Debug)]
+pub(crate) struct Altered;
+
+impl fmt::Display for Altered {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("it changed while it was read")
+    }
 }
 
 /// object_store's errors repeat themselves at each level and bury the cause.
@@ -51,55 +69,96 @@ fn plainly(error: Error) -> anyhow::Error {
     }
 }
 
-fn is_absent(error: &Error) -> bool {
+fn io_error_kind(error: &Error) -> Option<ErrorKind> {
     let first: &dyn std::error::Error = error;
     let mut causes = std::iter::successors(Some(first), |error| error.source());
-    let under_a_file = |cause: &(dyn std::error::Error + 'static)| {
-        cause
-            .downcast_ref::<std::io::Error>()
-            .is_some_and(|cause| cause.kind() == std::io::ErrorKind::NotADirectory)
-    };
-    matches!(error, Error::NotFound { .. }) || causes.any(under_a_file)
+    causes.find_map(|cause| cause.downcast_ref().map(std::io::Error::kind))
 }
 
-fn open_directory(path: PathBuf, access: Access) -> Result<LocalFileSystem> {
-    if access == Access::Write && !path.exists() {
-        std::fs::create_dir_all(&path)?;
-    }
-    ensure!(std::fs::metadata(&path)?.is_dir(), "it is not a directory");
-    Ok(LocalFileSystem::new_with_prefix(path).map_err(plainly)?.with_fsync(true))
+fn is_absent(error: &Error) -> bool {
+    matches!(error, Error::NotFound { .. })
+        || io_error_kind(error).is_some_and(|kind| directory::is_absent(&kind.into()))
 }
 
 impl Store {
     pub async fn open(location: &Location, instance_credentials: bool, access: Access) -> Result<Self> {
         let opened = async {
-            let (objects, credentials): (Arc<dyn ObjectStore>, _) = match location.clone() {
-                // A network file system may hang.
-                Location::Directory(path) => (
-                    Arc::new(tokio::task::spawn_blocking(move || open_directory(path, access)).await??),
-                    None,
-                ),
+            let (objects, directory, credentials): (Arc<dyn ObjectStore>, _, _) = match location.clone() {
+                Location::Directory(path) => {
+                    // A network file system may hang.
+                    let open = move || {
+                        let directory = Directory::open(&path, access != Access::Read)?;
+                        anyhow::Ok((
+                            LocalFileSystem::new_with_prefix(&directory.root).map_err(plainly)?,
+                            directory,
+                        ))
+                    };
+                    let (files, directory) = tokio::task::spawn_blocking(open).await??;
+                    (Arc::new(files.with_fsync(true)), Some(directory), None)
+                }
                 Location::S3 { bucket, prefix } => {
-                    let (client, credentials) = s3::connect(&bucket, instance_credentials)?;
-                    (Arc::new(PrefixStore::new(client, prefix)), Some(credentials))
+                    let (client, credentials) =
+                        s3::connect(&bucket, instance_credentials, access == Access::Archive)?;
+                    (Arc::new(PrefixStore::new(client, prefix)), None, Some(credentials))
                 }
             };
-            anyhow::Ok(Self { objects, location: location.clone(), credentials })
+            anyhow::Ok(Self { objects, directory, location: location.clone(), credentials })
         };
         opened.await.with_context(|| format!("cannot open the store {location}"))
+    }
+
+    /// `None` for a bucket.
+    async fn in_directory<T: Send + 'static>(
+        &self,
+        path: &str,
+        work: impl FnOnce(&Directory, &str) -> T + Send + 'static,
+    ) -> Result<Option<T>> {
+        let Some((directory, path)) = self.directory.clone().zip(Some(path.to_owned())) else {
+            return Ok(None);
+        };
+        Ok(Some(tokio::task::spawn_blocking(move || work(&directory, &path)).await?))
+    }
+
+    /// The path as a key, with what other NFS clients have done to it brought into view.
+    async fn fresh(&self, path: &str) -> Result<Key> {
+        let key = Key::parse(path)?;
+        if self.directory.as_ref().is_some_and(|directory| directory.is_nfs) {
+            self.in_directory(path, Directory::refresh).await?;
+        }
+        Ok(key)
+    }
+
+    /// A directory's errors are those of one file. A bucket's may be the network's.
+    pub(crate) fn is_lasting(&self, error: &anyhow::Error) -> bool {
+        self.directory.is_some()
+            || ["AccessDenied", "InvalidObjectState", "KMS"]
+                .iter()
+                .any(|code| error.to_string().starts_with(code))
     }
 
     /// Tries everything that a collector will do.
     pub async fn check_writable(&self) -> Result<()> {
         let path = format!("{}/{}", layout::WRITE_CHECKS, crate::random_word(12));
         let checked = async {
-            self.put(&path, Bytes::new()).await?;
-            let second = self.create(&path, Bytes::new()).await;
+            let is_directory = self.directory.is_some();
+            let unfit = |what: &str| match is_directory {
+                true => format!(
+                    "its file system cannot {what}; if it is a mounted bucket, name the bucket as s3://BUCKET/PREFIX"
+                ),
+                false => "it cannot write a file only if that is new".into(),
+            };
+            let written = self.objects.put(&Key::parse(&path)?, Default::default()).await;
+            match written.map_err(|error| (error.to_string().contains("Unable to rename"), plainly(error))) {
+                Err((true, error)) => return Err(error.context(unfit("rename files"))),
+                written => written.map_err(|(_, error)| error)?,
+            };
+            // A link to a name that exists fails as it should even where there are no links.
+            let other = format!("{path}-new");
+            let (first, second) =
+                (self.create(&other, Bytes::new()).await, self.create(&path, Bytes::new()).await);
             let listed = self.files(layout::WRITE_CHECKS).await.and(self.get(&path).await);
-            self.delete(&path).await?;
-            let created = second.context(
-                "it cannot create a file only if it is new, which in a directory needs hard links",
-            )?;
+            self.delete(&path).await.and(self.delete(&other).await)?;
+            let created = first.and(second).with_context(|| unfit("make hard links"))?;
             ensure!(!created, "it ignores If-None-Match, so two agents could not agree on a run");
             listed.map(drop)
         };
@@ -113,27 +172,27 @@ impl Store {
     }
 
     pub(crate) async fn get(&self, path: &str) -> Result<Option<Bytes>> {
-        match self.objects.get(&Key::parse(path)?).await {
+        for _ in 0..MOST_STALE_READS {
+            let key = self.fresh(path).await?;
+            match async { self.objects.get(&key).await?.bytes().await }.await {
+                // Another NFS client has replaced or removed it under us.
+                Err(error) if io_error_kind(&error) == Some(ErrorKind::StaleNetworkFileHandle) => {}
+                Err(error) if is_absent(&error) => return Ok(None),
+                found => return found.map(Some).map_err(plainly),
+            }
+        }
+        anyhow::bail!("{path} keeps changing")
+    }
+
+    pub(crate) async fn size(&self, path: &str) -> Result<Option<u64>> {
+        match self.objects.head(&self.fresh(path).await?).await {
             Err(error) if is_absent(&error) => Ok(None),
-            found => Ok(Some(found.map_err(plainly)?.bytes().await.map_err(plainly)?)),
+            found => found.map(|file| Some(file.size)).map_err(plainly),
         }
     }
 
     pub(crate) async fn exists(&self, path: &str) -> Result<bool> {
-        match self.objects.head(&Key::parse(path)?).await {
-            Err(error) if is_absent(&error) => Ok(false),
-            found => found.map(|_| true).map_err(plainly),
-        }
-    }
-
-    /// Without holding the file in memory.
-    pub(crate) async fn sha256(&self, path: &str) -> Result<String> {
-        let mut chunks = self.objects.get(&Key::parse(path)?).await.map_err(plainly)?.into_stream();
-        let mut hasher = Sha256::new();
-        while let Some(chunk) = chunks.try_next().await.map_err(plainly)? {
-            hasher.update(&chunk);
-        }
-        Ok(crate::sha256_hex(hasher))
+        Ok(self.size(path).await?.is_some())
     }
 
     /// Readers see the old file or the new one, whole.
@@ -150,7 +209,7 @@ impl Store {
     }
 
     pub(crate) async fn delete(&self, path: &str) -> Result<()> {
-        match self.objects.delete(&Key::parse(path)?).await {
+        match self.objects.delete(&self.fresh(path).await?).await {
             Err(error) if is_absent(&error) => Ok(()),
             deleted => deleted.map_err(plainly),
         }
@@ -158,6 +217,9 @@ impl Store {
 
     /// Every file below `folder`, by its path from there, in order, and its size.
     pub(crate) async fn sizes(&self, folder: &str) -> Result<BTreeMap<String, u64>> {
+        if let Some(sizes) = self.in_directory(folder, Directory::sizes).await? {
+            return sizes;
+        }
         let listed = self.objects.list(Some(&Key::parse(folder)?));
         let relative = |path: &str| path.get(folder.len() + 1..).unwrap_or("").to_owned();
         listed
@@ -173,10 +235,27 @@ impl Store {
 
     /// The names of the folders at the top, in order.
     pub(crate) async fn folders(&self) -> Result<Vec<String>> {
-        let listed = self.objects.list_with_delimiter(None).await.map_err(plainly)?;
-        let mut folders: Vec<String> = listed.common_prefixes.into_iter().map(String::from).collect();
+        let mut folders = match self.in_directory("", |directory, _| directory.folders()).await? {
+            Some(folders) => folders?,
+            None => {
+                let listed = self.objects.list_with_delimiter(None).await.map_err(plainly)?;
+                listed.common_prefixes.into_iter().map(String::from).collect()
+            }
+        };
         folders.sort();
         Ok(folders)
+    }
+
+    /// After a folder's files have been deleted. Returns whether anything is left of it.
+    pub(crate) async fn tidy(
+        &self,
+        folder: &str,
+        is_ours: impl Fn(&str) -> bool + Send + 'static,
+    ) -> Result<bool> {
+        match self.in_directory(folder, |directory, folder| directory.tidy(folder, is_ours)).await? {
+            Some(is_left) => Ok(is_left),
+            None => Ok(!self.sizes(folder).await?.is_empty()),
+        }
     }
 }
 

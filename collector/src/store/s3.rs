@@ -1,15 +1,45 @@
 //! An S3 client from the usual `AWS_*` variables.
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
-use object_store::{ClientConfigKey, RetryConfig};
+use object_store::{Certificate, ClientOptions, RetryConfig};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+type Variables = BTreeMap<String, String>;
+
+/// The `AWS_*` variables. For an archive, each `TRAINMETER_TO_AWS_*` replaces its namesake.
+fn settings(all: impl Iterator<Item = (String, String)>, is_archive: bool) -> Variables {
+    // A Secret made with `echo` ends in a newline.
+    let all = Variables::from_iter(all.map(|(name, value)| (name, value.trim().to_owned())));
+    let with_prefix = |prefix: &str| {
+        let found = all
+            .iter()
+            .filter_map(|(name, value)| Some((name.strip_prefix(prefix)?.to_owned(), value.clone())));
+        Variables::from_iter(found.filter(|(name, _)| name.starts_with("AWS_")))
+    };
+    let (mut variables, own) =
+        (with_prefix(""), if is_archive { with_prefix("TRAINMETER_TO_") } else { Variables::new() });
+    for (replaced, companion) in
+        [("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"), ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")]
+    {
+        variables.retain(|name, _| name != companion || !own.contains_key(replaced));
+    }
+    variables.extend(own);
+    variables.retain(|_, value| !value.is_empty());
+    variables
+}
+
 /// The client, and where its credentials come from.
-pub fn connect(bucket: &str, instance_credentials: bool) -> anyhow::Result<(AmazonS3, &'static str)> {
-    let variables = std::env::vars_os()
+pub fn connect(
+    bucket: &str,
+    instance_credentials: bool,
+    is_archive: bool,
+) -> anyhow::Result<(AmazonS3, &'static str)> {
+    let all = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    let builder = configure(variables).with_bucket_name(bucket);
+    let variables = settings(all, is_archive);
+    let builder = configure(&variables, bucket)?;
     for (setting, variable) in [
         (Setting::Endpoint, "AWS_ENDPOINT_URL"),
         (Setting::S3Endpoint, "AWS_ENDPOINT_URL_S3"),
@@ -32,25 +62,51 @@ pub fn connect(bucket: &str, instance_credentials: bool) -> anyhow::Result<(Amaz
     Ok((builder.build()?, credentials))
 }
 
-fn configure(variables: impl Iterator<Item = (String, String)>) -> AmazonS3Builder {
+fn configure(variables: &Variables, bucket: &str) -> anyhow::Result<AmazonS3Builder> {
+    let get = |name: &str| variables.get(name).map(String::as_str);
+    let endpoint = get("AWS_ENDPOINT_URL_S3").or(get("AWS_ENDPOINT_URL")).or(get("AWS_ENDPOINT"));
+    let mut client = ClientOptions::new()
+        .with_allow_http(endpoint.is_some_and(|endpoint| endpoint.starts_with("http://")));
+    if let Some(path) = get("AWS_CA_BUNDLE") {
+        let bundle =
+            std::fs::read(path).with_context(|| format!("cannot read {path}, which AWS_CA_BUNDLE names"))?;
+        let certificates =
+            Certificate::from_pem_bundle(bundle.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bundle));
+        let certificates = certificates.ok().filter(|found| !found.is_empty());
+        let certificates = certificates
+            .with_context(|| format!("{path}, which AWS_CA_BUNDLE names, holds no PEM certificate"))?;
+        client = certificates.into_iter().fold(client, ClientOptions::with_root_certificate);
+    }
     // A failure should be told in seconds; the agent's spool does the long waiting.
-    let mut builder = AmazonS3Builder::new().with_retry(RetryConfig {
-        max_retries: 2,
-        retry_timeout: Duration::from_secs(10),
-        ..RetryConfig::default()
-    });
-    for (name, value) in variables.filter(|(name, _)| name.starts_with("AWS_")) {
-        // A Secret made with `echo` ends in a newline.
-        if let (Ok(setting), false) = (name.to_ascii_lowercase().parse(), value.trim().is_empty()) {
-            builder = builder.with_config(setting, value.trim());
+    let retry =
+        RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
+    let mut builder = AmazonS3Builder::new().with_retry(retry).with_client_options(client);
+    for (name, value) in variables {
+        if let Ok(setting) = name.to_ascii_lowercase().parse() {
+            builder = builder.with_config(setting, value);
         }
     }
-    let endpoint =
-        builder.get_config_value(&Setting::S3Endpoint).or(builder.get_config_value(&Setting::Endpoint));
-    match endpoint.is_some_and(|endpoint| endpoint.starts_with("http://")) {
-        true => builder.with_config(Setting::Client(ClientConfigKey::AllowHttp), "true"),
-        false => builder,
+    // A key without the scheme would be ignored, and the files written unencrypted.
+    if get("AWS_SSE_KMS_KEY_ID").is_some() && get("AWS_SERVER_SIDE_ENCRYPTION").is_none() {
+        builder = builder.with_config("aws_server_side_encryption".parse()?, "aws:kms");
     }
+    if get("AWS_CHECKSUM_ALGORITHM").is_some_and(|name| name.parse::<object_store::aws::Checksum>().is_err())
+    {
+        bail!("AWS_CHECKSUM_ALGORITHM must be sha256 or crc64nvme");
+    }
+    match get("AWS_S3_ADDRESSING_STYLE") {
+        None | Some("path" | "auto") => {}
+        Some("virtual") => {
+            builder = builder.with_virtual_hosted_style_request(true);
+            if let Some((scheme, host)) =
+                endpoint.and_then(|endpoint| endpoint.trim_end_matches('/').split_once("://"))
+            {
+                builder = builder.with_config(Setting::S3Endpoint, format!("{scheme}://{bucket}.{host}"));
+            }
+        }
+        Some(_) => bail!("AWS_S3_ADDRESSING_STYLE must be path or virtual"),
+    }
+    Ok(builder.with_bucket_name(bucket))
 }
 
 /// In object_store's own order. Its last resort, the instance metadata service,
@@ -77,10 +133,30 @@ fn credential_source(builder: &AmazonS3Builder, instance_credentials: bool) -> a
 mod tests {
     use super::*;
 
-    fn source(variables: &str, instance_credentials: bool) -> Option<&'static str> {
+    fn read(variables: &str, is_archive: bool) -> Variables {
         let pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
-        let builder = configure(pairs.map(|(name, value)| (name.into(), value.into())));
-        credential_source(&builder, instance_credentials).ok()
+        settings(pairs.map(|(name, value)| (name.into(), value.into())), is_archive)
+    }
+
+    fn source(variables: &str, instance_credentials: bool) -> Option<&'static str> {
+        credential_source(&configure(&read(variables, false), "b").unwrap(), instance_credentials).ok()
+    }
+
+    #[test]
+    fn an_archive_with_its_own_keys_does_not_get_the_other_stores_session() {
+        let both = "AWS_ACCESS_KEY_ID=a AWS_SESSION_TOKEN=s AWS_REGION=r TRAINMETER_TO_AWS_ACCESS_KEY_ID=b";
+        assert_eq!(read(both, true), read("AWS_ACCESS_KEY_ID=b AWS_REGION=r", false));
+        assert_eq!(read(both, false), read("AWS_ACCESS_KEY_ID=a AWS_SESSION_TOKEN=s AWS_REGION=r", false));
+    }
+
+    #[test]
+    fn the_virtual_style_puts_the_bucket_into_the_endpoint() {
+        let builder =
+            configure(&read("AWS_ENDPOINT_URL=https://s3.test/ AWS_S3_ADDRESSING_STYLE=virtual", false), "b");
+        assert_eq!(
+            builder.unwrap().get_config_value(&Setting::S3Endpoint).as_deref(),
+            Some("https://b.s3.test")
+        );
     }
 
     #[test]

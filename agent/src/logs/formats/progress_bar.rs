@@ -70,11 +70,14 @@ pub fn draws(line: &str) -> impl Iterator<Item = Draw<'_>> {
             (None, Some(unit)) => (unit.trim(), true, postfix),
             (None, None) => ("", false, rest),
         };
+        let done = count("done").or_else(|| count("bare"))?;
+        let elapsed_s = found["elapsed"].split(':').try_fold(0.0, sexagesimal)?;
         Some(Draw {
             label,
-            done: count("done").or_else(|| count("bare"))?,
+            done,
             total: count("total"),
-            elapsed_s: found["elapsed"].split(':').try_fold(0.0, sexagesimal)?,
+            // Rich begins an epoch with the last one's clock.
+            elapsed_s: if is_rich && done == 0 { 0.0 } else { elapsed_s },
             unit,
             speed: speed.filter(|_| !unit.is_empty()),
             inverse,

@@ -1,19 +1,21 @@
-//! Writes into a run's folder without touching anybody else's files, and keeps its manifest.
+//! A run's folder: which files in it are ours, and writing those without touching the others.
 //!
 //! Before a name is first written, it is claimed in a small file under
 //! `records/`. A file that is there and was never claimed is foreign, whenever
 //! it came.
 
+mod manifest;
+
+pub use manifest::{Entry, Manifest, Standing};
+
 use crate::catalog::{self, Stored};
+use crate::records;
 use crate::store::{Store, layout};
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
-use serde_json::json;
 use std::collections::{BTreeMap, BTreeSet};
-use trainmeter_analysis::summary::pretty_json;
 
-/// A checkpoint in the folder must not hold up the job's exit.
-const MOST_FOREIGN_BYTES_HASHED: u64 = 256 << 20;
+const WRITES_AT_ONCE: usize = 16;
 
 pub struct Folder<'a> {
     store: &'a Store,
@@ -21,22 +23,50 @@ pub struct Folder<'a> {
     claimed: BTreeSet<String>,
     /// `result.json` needs no claim: its content says whose it is.
     result_is_foreign: bool,
-    /// The size and SHA-256 of each file that we have had in hand.
-    known: BTreeMap<String, (u64, String)>,
+    result_sha256: Option<String>,
+    /// The files that we have had in hand.
+    known: BTreeMap<String, Entry>,
 }
 
 impl<'a> Folder<'a> {
     pub async fn open(store: &'a Store, id: &'a str) -> Result<Self> {
-        let result =
-            store.get(&format!("{id}/{}", layout::RESULT)).await?.map(|file| catalog::classify(&file));
-        if let Some(Stored::Newer(reason)) = &result {
-            anyhow::bail!("{id}: {reason}");
+        let mut folder = Self {
+            store,
+            id,
+            claimed: BTreeSet::new(),
+            result_is_foreign: false,
+            result_sha256: None,
+            known: BTreeMap::new(),
+        };
+        let mut result = store.get(&folder.in_store(layout::RESULT)).await?;
+        folder.result_is_foreign =
+            result.as_ref().is_some_and(|file| matches!(catalog::classify(file), Stored::Foreign));
+        if folder.result_is_foreign {
+            result = store.get(&folder.in_store(&folder.result_path())).await?;
         }
-        let result_is_foreign = matches!(result, Some(Stored::Foreign));
-        let mut folder =
-            Self { store, id, claimed: BTreeSet::new(), result_is_foreign, known: BTreeMap::new() };
+        if let Some(Stored::Newer(reason)) = result.as_deref().map(catalog::classify) {
+            anyhow::bail!(reason);
+        }
+        folder.result_sha256 = result.as_deref().map(crate::sha256_of);
         folder.read_claims().await?;
         Ok(folder)
+    }
+
+    pub fn result_path(&self) -> String {
+        if self.result_is_foreign { layout::beside_foreign(layout::RESULT) } else { layout::RESULT.into() }
+    }
+
+    pub fn has_result_of(&self, other: &Self) -> bool {
+        self.result_sha256.is_some() && self.result_sha256 == other.result_sha256
+    }
+
+    /// Whether deriving the run makes this file.
+    pub fn is_derived(&self, path: &str) -> bool {
+        self.claimed.contains(path) || path == self.result_path() || path.starts_with(layout::CLAIMS)
+    }
+
+    pub fn is_ours(&self, path: &str) -> bool {
+        self.is_derived(path) || records::is_segment(path) || path == layout::NAMESPACE
     }
 
     fn in_store(&self, path: &str) -> String {
@@ -56,7 +86,7 @@ impl<'a> Folder<'a> {
     /// The name under which our file goes: the usual one, or the first beside it that is not foreign.
     async fn ours(&mut self, mut path: String) -> Result<String> {
         if path == layout::RESULT {
-            return Ok(if self.result_is_foreign { layout::beside_foreign(&path) } else { path });
+            return Ok(self.result_path());
         }
         while !self.claimed.contains(&path) && self.store.exists(&self.in_store(&path)).await? {
             // Another replica may have claimed and written it just now.
@@ -81,7 +111,15 @@ impl<'a> Folder<'a> {
     }
 
     pub fn note(&mut self, path: String, content: &[u8]) {
-        self.known.insert(path, (content.len() as u64, crate::sha256_of(content)));
+        self.note_entry(Entry {
+            path,
+            size_bytes: content.len() as u64,
+            sha256: Some(crate::sha256_of(content)),
+        });
+    }
+
+    pub fn note_entry(&mut self, entry: Entry) {
+        self.known.insert(entry.path.clone(), entry);
     }
 
     pub async fn write_all(&mut self, files: impl IntoIterator<Item = (String, Vec<u8>)>) -> Result<()> {
@@ -97,40 +135,15 @@ impl<'a> Folder<'a> {
             let path = this.in_store(&path);
             this.store.put(&path, content.into()).await.with_context(|| format!("cannot write {path}"))
         };
-        stream::iter(placed).map(write).buffer_unordered(super::READS_AT_ONCE).try_collect().await
+        stream::iter(placed).map(write).buffer_unordered(WRITES_AT_ONCE).try_collect().await
     }
 
-    /// A run that has been reopened is no longer as its manifest says.
-    pub async fn remove_manifest(&mut self) -> Result<()> {
-        let path = self.ours(layout::MANIFEST.into()).await?;
-        if self.claimed.contains(&path) {
-            self.store.delete(&self.in_store(&path)).await?;
+    /// Files of ours that this deriving has not made, as when late records have renamed a member.
+    pub async fn remove_outdated(&self) -> Result<()> {
+        let is_outdated = |path: &&String| !self.known.contains_key(*path) && !path.starts_with("manifest.");
+        for path in Vec::from_iter(self.claimed.iter().filter(is_outdated)) {
+            self.store.delete(&self.in_store(path)).await?;
         }
         Ok(())
-    }
-
-    pub async fn write_manifest(mut self) -> Result<()> {
-        let own_path = self.ours(layout::MANIFEST.into()).await?;
-        self.claim(vec![&own_path]).await?;
-        let known = std::mem::take(&mut self.known).into_iter();
-        let mut files: BTreeMap<_, _> =
-            known.map(|(path, (size, sha256))| (path, (size, Some(sha256)))).collect();
-        // A link that loops, or a name that is not UTF-8, makes the folder unlistable.
-        let listed = self.store.sizes(self.id).await;
-        let mut budget = MOST_FOREIGN_BYTES_HASHED;
-        for (path, size) in listed.iter().flatten() {
-            if *path != own_path && !files.contains_key(path) {
-                let affordable = budget.checked_sub(*size).inspect(|left| budget = *left).is_some();
-                let sha256 =
-                    if affordable { self.store.sha256(&self.in_store(path)).await.ok() } else { None };
-                files.insert(path.clone(), (*size, sha256));
-            }
-        }
-        let entry = |(path, (size, sha256))| json!({"path": path, "size_bytes": size, "sha256": sha256});
-        let mut manifest = json!({"schema_version": 1, "id": self.id, "files": Vec::from_iter(files.into_iter().map(entry))});
-        if let Err(error) = listed {
-            manifest["incomplete"] = format!("other files in the folder cannot be listed: {error}").into();
-        }
-        self.store.put(&self.in_store(&own_path), pretty_json(&manifest).into()).await
     }
 }

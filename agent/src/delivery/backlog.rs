@@ -1,0 +1,281 @@
+//! The reading end of a spool: the segments that are not yet acknowledged, oldest first.
+
+use super::folder::Folder;
+use super::segment::Segment;
+use crate::recorder::gap;
+use std::collections::VecDeque;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use tokio::sync::Notify;
+use trainmeter_proto::{Batch, Exit, Kind, Record, Source};
+
+/// What an agent may have seen and not yet written when it dies.
+const UNWRITTEN_NS: i64 = 1_000_000_000;
+
+pub struct Backlog {
+    pub folder: Folder,
+    /// Another process writes it, or wrote it.
+    is_foreign: bool,
+    state: Mutex<State>,
+    /// Wakes the shipper before its time.
+    pub urgent: Notify,
+    paused: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    entries: VecDeque<Entry>,
+    /// No more records will come.
+    closed: bool,
+    /// The last file that has been taken in or given up.
+    newest: Option<PathBuf>,
+    /// Files that cannot be read. They stay where they are.
+    unreadable: Vec<String>,
+    /// The last record read, unless the attempt's exit has been.
+    open_end: Option<(Source, Record)>,
+}
+
+struct Entry {
+    segment: Arc<Segment>,
+    length: u64,
+    sent: u64,
+    stored: u64,
+    in_flight: usize,
+}
+
+/// Where a batch ends.
+pub struct Receipt(Arc<Segment>, u64);
+
+impl Entry {
+    fn new(segment: Segment, length: u64) -> Self {
+        let start = segment.start;
+        Self { segment: Arc::new(segment), length, sent: start, stored: start, in_flight: 0 }
+    }
+
+    fn is_stored(&self) -> bool {
+        self.sent >= self.length && self.in_flight == 0
+    }
+}
+
+impl Backlog {
+    /// It begins with the segments that are in the folder already.
+    pub fn open(folder: Folder, is_foreign: bool) -> Self {
+        let backlog = Self {
+            folder,
+            is_foreign,
+            state: Mutex::default(),
+            urgent: Notify::new(),
+            paused: AtomicBool::new(false),
+        };
+        match is_foreign {
+            true => backlog.refresh(),
+            false => backlog.state().take_in(backlog.folder.segments(), true),
+        }
+        backlog
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn is_foreign(&self) -> bool {
+        self.is_foreign
+    }
+
+    /// Catches up with another process's writing.
+    pub fn refresh(&self) {
+        let mut state = self.state();
+        if self.is_foreign && !state.closed {
+            // In this order, so that a segment is not taken for finished before its last record is in.
+            let is_finished = !self.folder.has_writer();
+            state.take_in(self.folder.segments(), is_finished);
+            for entry in &mut state.entries {
+                entry.length = entry.segment.length();
+            }
+            state.closed = is_finished;
+        }
+    }
+
+    /// The next records that have not been sent on this connection.
+    pub fn next_batch(&self, wanted_bytes: u64) -> Option<(Batch, Receipt)> {
+        let state = &mut *self.state();
+        loop {
+            let count = state.entries.len();
+            let unsent = state.entries.iter_mut().enumerate().find(|(_, entry)| entry.sent < entry.length);
+            let Some((index, entry)) = unsent else {
+                state.drop_stored();
+                let (source, last) = state.open_end.take_if(|_| state.closed && self.is_foreign)?;
+                state.entries.push_back(self.epitaph(source, &last)?);
+                continue;
+            };
+            let (records, end) = entry.segment.read(entry.sent, entry.length, wanted_bytes);
+            let may_grow = self.is_foreign && !state.closed && index + 1 == count;
+            match end > entry.sent {
+                true => entry.sent = end,
+                false if may_grow => return None,
+                // The tail is torn, and the collector will name the hole.
+                false => entry.sent = entry.length,
+            }
+            let Some(last) = records.last() else {
+                continue;
+            };
+            entry.in_flight += 1;
+            let (source, receipt) = (entry.segment.source.clone(), Receipt(entry.segment.clone(), end));
+            if self.is_foreign {
+                let has_ended = matches!(last.kind(), Some(Kind::Exit(_)));
+                state.closed |= has_ended;
+                state.open_end = (!has_ended).then(|| (source.clone(), last.clone()));
+            }
+            // The first batch makes the run visible, and after the last the job waits.
+            let urgent = state.closed || records[0].sequence == 1;
+            return Some((Batch { source: Some(source), urgent, records, sent_unix_ns: 0 }, receipt));
+        }
+    }
+
+    /// Records that end an attempt whose own never did. Every shipper makes the same ones.
+    fn epitaph(&self, source: Source, last: &Record) -> Option<Entry> {
+        let unseen = !self.folder.was_killed();
+        let reason = if unseen { "the agent went silent" } else { "the agent was killed with the job" };
+        let lost = gap("records", last.monotonic_ns - UNWRITTEN_NS, last.monotonic_ns, reason);
+        let kinds = [lost, Kind::Exit(Exit { unseen, ..Exit::default() })];
+        let record = |(sequence, kind): (u64, Kind)| Record {
+            sequence,
+            payload: kind.into_payload_bytes().into(),
+            ..*last
+        };
+        let source = Source { instance: !source.attempt, ..source };
+        let segment = Segment::create(self.folder.new_segment_path(), false, &source).ok()?;
+        let length = segment.append(segment.start, &Vec::from_iter((1..).zip(kinds).map(record))).ok()?;
+        Some(Entry::new(segment, length))
+    }
+
+    /// Receipts come back in the order in which they were given.
+    pub fn acknowledge(&self, Receipt(segment, end): Receipt) {
+        let mut state = self.state();
+        if let Some(entry) = state.entries.iter_mut().find(|entry| Arc::ptr_eq(&entry.segment, &segment)) {
+            (entry.stored, entry.in_flight) = (end, entry.in_flight - 1);
+        }
+        state.drop_stored();
+    }
+
+    /// After a broken connection, what was not acknowledged is sent again.
+    pub fn rewind(&self) {
+        for entry in self.state().entries.iter_mut().filter(|entry| entry.in_flight > 0) {
+            (entry.sent, entry.in_flight) = (entry.stored, 0);
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.state().closed
+    }
+
+    pub fn is_delivered(&self) -> bool {
+        let state = self.state();
+        state.closed && state.open_end.is_none() && state.entries.iter().all(Entry::is_stored)
+    }
+
+    pub fn unreadable(&self) -> Vec<String> {
+        self.state().unreadable.clone()
+    }
+
+    /// Whether records that are not yet stored will outlive this process.
+    pub fn keeps_records(&self) -> bool {
+        self.state().entries.iter().any(|entry| !entry.is_stored() && entry.segment.is_on_disk)
+    }
+
+    /// Once it is delivered.
+    pub fn remove_segments(&self) {
+        for entry in self.state().entries.drain(..) {
+            let _ = fs::remove_file(&entry.segment.path);
+        }
+    }
+
+    pub fn set_paused(&self, is_paused: bool) {
+        if self.paused.swap(is_paused, Ordering::Relaxed) != is_paused && self.is_foreign {
+            self.folder.set_paused(is_paused);
+        }
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.paused.load(Ordering::Relaxed)
+    }
+}
+
+/// What a writer in this process does to it.
+impl Backlog {
+    pub(super) fn push(&self, segment: Segment) -> Arc<Segment> {
+        let start = segment.start;
+        let entry = Entry::new(segment, start);
+        let segment = entry.segment.clone();
+        self.state().entries.push_back(entry);
+        self.urgent.notify_one();
+        segment
+    }
+
+    pub(super) fn grow_last(&self, length: u64) {
+        self.state().entries.back_mut().into_iter().for_each(|entry| entry.length = length);
+    }
+
+    pub(super) fn close(&self) {
+        self.state().closed = true;
+        self.urgent.notify_one();
+    }
+
+    /// On disk, and in memory.
+    pub(super) fn held_bytes(&self) -> (u64, u64) {
+        let state = self.state();
+        let sum = |is_on_disk: bool| {
+            let alike = state.entries.iter().filter(|entry| entry.segment.is_on_disk == is_on_disk);
+            alike.map(|entry| entry.length).sum()
+        };
+        (sum(true), sum(false))
+    }
+
+    /// For a sidecar: forgets the files that it has removed, and gives it what waits in memory.
+    /// Returns whether any segment has moved.
+    pub(super) fn hand_over(&self) -> bool {
+        let mut state = self.state();
+        state.entries.retain(|entry| !entry.segment.is_unlinked());
+        let waiting = state.entries.iter_mut().filter(|entry| !entry.segment.is_on_disk);
+        let copy = |entry: &mut Entry| {
+            entry.segment.copy_to_disk(entry.length).map(|copy| entry.segment = copy.into()).ok()
+        };
+        waiting.map_while(copy).count() > 0
+    }
+}
+
+impl State {
+    fn take_in(&mut self, paths: Vec<PathBuf>, is_finished: bool) {
+        let last = paths.last().cloned().filter(|_| !is_finished);
+        for path in paths {
+            if self.newest.as_ref().is_some_and(|newest| path <= *newest) {
+                continue;
+            }
+            match Segment::open(path.clone()) {
+                Ok(Some(segment)) => {
+                    let length = segment.length();
+                    self.entries.push_back(Entry::new(segment, length));
+                }
+                // Its header is still being written.
+                Ok(None) if last.as_ref() == Some(&path) => return,
+                Ok(None) if fs::metadata(&path).is_ok_and(|file| file.len() == 0) => {
+                    drop(fs::remove_file(&path))
+                }
+                Ok(None) => self.unreadable.push(format!("{}: its start is damaged", path.display())),
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+                Err(error) => self.unreadable.push(format!("{}: {error}", path.display())),
+            }
+            self.newest = Some(path);
+        }
+    }
+
+    /// Not the last, which may still grow; and none near the end, which tells the next shipper how the attempt ended.
+    fn drop_stored(&mut self) {
+        while self.entries.len() > 1 + usize::from(self.closed) && self.entries[0].is_stored() {
+            let _ = fs::remove_file(&self.entries[0].segment.path);
+            self.entries.pop_front();
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Checks a run's files against its manifest, and makes them anew.
+
+use crate::folder::{Entry, Folder};
+use crate::records::{self, Listing};
+use crate::store::{Progress, Store, layout};
+use crate::{catalog, derive};
+use anyhow::{Result, bail};
+use futures::{StreamExt, stream};
+use serde::Serialize;
+use std::time::Duration;
+use trainmeter_analysis::RunResult;
+use trainmeter_analysis::result::Status;
+
+const FILES_AT_ONCE: usize = 8;
+
+#[derive(Default, Serialize)]
+pub struct Verdict {
+    pub files_checked: u64,
+    /// Foreign files for which the manifest has no hash.
+    pub files_checked_by_size: u64,
+    /// It has no manifest yet.
+    pub is_running: bool,
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Serialize)]
+pub struct Problem {
+    /// In the run's folder.
+    pub path: String,
+    pub what: String,
+}
+
+/// A folder that holds no run of ours gives a verdict with nothing in it.
+pub async fn verify(store: &Store, id: &str, lease: Duration, progress: Progress<'_>) -> Result<Verdict> {
+    let (folder, sizes) = (Folder::open(store, id).await?, store.sizes(id).await?);
+    let problem = |path: &str, what: &str| Problem { path: path.into(), what: what.into() };
+    let Some((_, manifest)) = folder.manifest().await? else {
+        // An id that has only been claimed is no run yet.
+        let is_a_run = sizes.keys().any(|path| folder.is_ours(path) && path != layout::NAMESPACE);
+        let run = catalog::look_up(store, id, lease).await.ok().flatten();
+        let is_running = run.is_some_and(|run| run.status == Status::Running);
+        let what = if sizes.contains_key(layout::MANIFEST) { "is altered" } else { "is missing" };
+        let problems = Vec::from_iter((is_a_run && !is_running).then(|| problem(layout::MANIFEST, what)));
+        return Ok(Verdict { is_running, problems, ..Verdict::default() });
+    };
+    let (sizes, problem) = (&sizes, &problem);
+    let check = |Entry { path, size_bytes, sha256 }: Entry| async move {
+        let what = match (sizes.get(&path), sha256) {
+            (None, _) => "is missing".into(),
+            (Some(&size), _) if size != size_bytes => {
+                format!("is altered: it has {size} bytes and had {size_bytes}")
+            }
+            (_, None) => return None,
+            (_, Some(expected)) => match store.sha256(&format!("{id}/{path}"), size_bytes, progress).await {
+                Ok(found) if found == expected => return None,
+                Ok(_) => "is altered".into(),
+                Err(error) => format!("cannot be read: {error:#}"),
+            },
+        };
+        Some(problem(&path, &what))
+    };
+    let checked: Vec<_> =
+        stream::iter(manifest.files.clone()).map(check).buffered(FILES_AT_ONCE).collect().await;
+    let later = sizes.keys().filter(|path| records::is_segment(path) && manifest.entry(path).is_none());
+    let later = later.map(|path| problem(path, "came after the manifest"));
+    Ok(Verdict {
+        files_checked: manifest.files.len() as u64,
+        files_checked_by_size: manifest.files.iter().filter(|entry| entry.sha256.is_none()).count() as u64,
+        is_running: false,
+        problems: checked.into_iter().flatten().chain(later).collect(),
+    })
+}
+
+/// Unless forced, it will not replace files with ones made from fewer records.
+pub async fn rebuild(store: &Store, id: &str, lease: Duration, is_forced: bool) -> Result<RunResult> {
+    if Listing::of(store, id).await?.is_empty() {
+        catalog::show(store, id, lease).await?;
+        bail!("the run {id} has no records to rebuild it from");
+    }
+    let problems = verify(store, id, lease, &|_| {}).await?.problems;
+    let mut of_records = problems.iter().filter(|problem| records::is_segment(&problem.path));
+    // With later records there may be a pack, which explains what is missing.
+    let has_later = of_records.clone().any(|problem| problem.what.starts_with("came"));
+    if let Some(Problem { path, what }) = of_records.next().filter(|_| !has_later && !is_forced) {
+        bail!(
+            "{id}/{path} {what}, so the new files would hold less than the old; restore it, or pass --force"
+        );
+    }
+    // A collector with a shorter lease may have ended it.
+    let is_lost = catalog::look_up(store, id, lease).await?.is_some_and(|run| run.status == Status::Lost);
+    derive::finalise(store, id, crate::now(if is_lost { Duration::ZERO } else { lease })).await
+}

@@ -1,0 +1,92 @@
+//! The inside of a segment: zstd frames with checksums, each around a `Segment` message.
+//!
+//! Frames are small, so that reading takes little memory and damage costs only one.
+
+use anyhow::{Context, Result};
+use prost::Message;
+use trainmeter_proto::{Segment, StoredBatch};
+use zstd::zstd_safe;
+
+const FRAME_BYTES: usize = 512 << 10;
+/// A frame ends with a whole batch, and one from a saved log can be large.
+const LARGEST_FRAME_BYTES: u64 = 256 << 20;
+const COMPRESSION_LEVEL: i32 = 3;
+const MAGIC: [u8; 4] = zstd_safe::MAGICNUMBER.to_le_bytes();
+
+#[derive(Default)]
+pub struct Writer {
+    file: Vec<u8>,
+    frame: Vec<u8>,
+}
+
+impl Writer {
+    pub fn push(&mut self, batch: StoredBatch) -> Result<()> {
+        // Two encoded messages, one after the other, are one with the batches of both.
+        Segment { batches: vec![batch] }.encode(&mut self.frame)?;
+        if self.frame.len() >= FRAME_BYTES { self.end_frame() } else { Ok(()) }
+    }
+
+    fn end_frame(&mut self) -> Result<()> {
+        let mut compressor = zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?;
+        compressor.include_checksum(true)?;
+        self.file.extend(compressor.compress(&self.frame)?);
+        self.frame.clear();
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<Vec<u8>> {
+        if !self.frame.is_empty() || self.file.is_empty() {
+            self.end_frame()?;
+        }
+        Ok(self.file)
+    }
+}
+
+fn first_frame(bytes: &[u8]) -> Result<(Vec<StoredBatch>, usize)> {
+    let length =
+        zstd_safe::find_frame_compressed_size(bytes).ok().context("a frame is broken or cut short")?;
+    let size =
+        zstd_safe::get_frame_content_size(bytes).ok().flatten().filter(|&size| size <= LARGEST_FRAME_BYTES);
+    let content =
+        zstd::bulk::decompress(&bytes[..length], size.context("a frame has no sensible size")? as usize)?;
+    Ok((Segment::decode(bytes::Bytes::from(content))?.batches, length))
+}
+
+/// Each frame's batches, or why they cannot be read.
+pub fn read(file: &[u8]) -> impl Iterator<Item = Result<Vec<StoredBatch>>> {
+    let mut rest = Some(file);
+    std::iter::from_fn(move || {
+        let (bytes, frame) = (rest?, first_frame(rest?));
+        let next = match &frame {
+            Ok((_, length)) => Some(*length),
+            Err(_) => bytes.windows(MAGIC.len()).skip(1).position(|window| window == MAGIC).map(|at| at + 1),
+        };
+        rest = next.map(|next| &bytes[next..]).filter(|rest| !rest.is_empty());
+        Some(frame.map(|(batches, _)| batches))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flipped_byte_costs_one_frame_and_is_never_missed() {
+        let mut writer = Writer::default();
+        for received_unix_ns in 1..=3 {
+            writer.push(StoredBatch { batch: None, received_unix_ns }).unwrap();
+            writer.end_frame().unwrap();
+        }
+        let whole = writer.finish().unwrap();
+        for at in 0..whole.len() {
+            let mut file = whole.clone();
+            file[at] ^= 0x01;
+            let (sound, damaged): (Vec<_>, Vec<_>) = read(&file).partition(Result::is_ok);
+            let found =
+                Vec::from_iter(sound.into_iter().flatten().flatten().map(|batch| batch.received_unix_ns));
+            let hit = (at * 3 / whole.len() + 1) as i64;
+            assert_eq!((found, damaged.len()), (Vec::from_iter((1..=3).filter(|&n| n != hit)), 1), "at {at}");
+        }
+        assert!(read(b"").all(|frame| frame.is_err()) && read(b"").count() == 1);
+    }
+}

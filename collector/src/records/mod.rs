@@ -1,0 +1,79 @@
+//! A run's `records/`: immutable segments, each with one writer.
+//!
+//! A name is `<Unix microseconds>-<unique>[-edge|-p<level>].v1.pb.zst`. `edge`
+//! marks a segment that holds the start or the end of an attempt, so that a
+//! listing shows whether the run's status can have changed. `p` marks a pack,
+//! which [`compact`] has made of older segments.
+
+pub mod compact;
+pub mod frames;
+mod reading;
+
+pub use reading::Reading;
+
+use crate::store::{Store, layout};
+use anyhow::{Result, bail};
+use std::collections::BTreeMap;
+use trainmeter_proto::{StoredBatch, now_unix_ns};
+
+const SUFFIX: &str = ".v1.pb.zst";
+const EDGE: &str = "-edge";
+
+/// Whether this path in a run's folder is a segment's.
+pub fn is_segment(path: &str) -> bool {
+    path.split_once('/').is_some_and(|(folder, name)| folder == layout::RECORDS && is_segment_name(name))
+}
+
+fn is_segment_name(name: &str) -> bool {
+    // macOS leaves a `._` twin beside every file that it copies.
+    name.ends_with(SUFFIX) && !name.starts_with('.') && !name.contains('/')
+}
+
+pub fn path_of(name: &str) -> String {
+    format!("{}/{name}", layout::RECORDS)
+}
+
+/// When a segment, or the first in a pack, was written.
+fn written_unix_s(name: &str) -> f64 {
+    name.split('-').next().and_then(|microseconds| microseconds.parse::<u64>().ok()).unwrap_or(0) as f64 / 1e6
+}
+
+/// The names of a run's segments, oldest first, and their sizes.
+#[derive(Clone, Default, PartialEq)]
+pub struct Listing(pub BTreeMap<String, u64>);
+
+impl Listing {
+    pub async fn of(store: &Store, id: &str) -> Result<Self> {
+        let mut sizes = store.sizes(&format!("{id}/{}", layout::RECORDS)).await?;
+        let version = |name: &str| name.rsplit_once(".v")?.1.split_once('.')?.0.parse::<u32>().ok();
+        if let Some(version) = sizes.keys().filter_map(|name| version(name)).find(|&version| version > 1) {
+            bail!(
+                "its records have format version {version} and this trainmeter reads up to 1; upgrade trainmeter"
+            );
+        }
+        sizes.retain(|name, _| is_segment_name(name));
+        Ok(Self(sizes))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn has_edge_beyond(&self, earlier: &Self) -> bool {
+        self.0.keys().any(|name| name.contains(EDGE) && !earlier.0.contains_key(name))
+    }
+
+    /// When any replica last stored anything.
+    pub fn newest_unix_s(&self) -> f64 {
+        self.0.keys().next_back().map_or(0.0, |name| written_unix_s(name))
+    }
+}
+
+pub async fn write(store: &Store, id: &str, batches: Vec<StoredBatch>, is_edge: bool) -> Result<()> {
+    let mut writer = frames::Writer::default();
+    batches.into_iter().try_for_each(|batch| writer.push(batch))?;
+    let (microseconds, random) = (now_unix_ns() / 1000, crate::random_word(8));
+    let edge = if is_edge { EDGE } else { "" };
+    let path = path_of(&format!("{microseconds:016}-{random}{edge}{SUFFIX}"));
+    store.put(&format!("{id}/{path}"), writer.finish()?.into()).await
+}

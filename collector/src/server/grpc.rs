@@ -1,0 +1,116 @@
+//! The gRPC face of a [`Collector`].
+
+use crate::access::{self, Caller, Gate, Refusal};
+use crate::ingest::Collector;
+use futures::future::{self, BoxFuture};
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, StreamExt, TryFutureExt};
+use std::sync::Arc;
+use std::time::Instant;
+use tonic::codec::CompressionEncoding::{Gzip, Zstd};
+use tonic::{Request, Response, Status, Streaming};
+use trainmeter_analysis::summary;
+use trainmeter_proto::collector_server::{self, CollectorServer};
+use trainmeter_proto::{Ack, Batch, DeriveRequest, DeriveResponse, limits};
+
+const MOST_UNACKNOWLEDGED: usize = 64;
+
+#[derive(Clone)]
+pub struct Service {
+    collector: Arc<Collector>,
+    gate: Gate,
+}
+
+pub fn service(collector: Arc<Collector>, gate: Gate) -> CollectorServer<Service> {
+    let server = CollectorServer::new(Service { collector, gate });
+    server.accept_compressed(Zstd).accept_compressed(Gzip).max_decoding_message_size(limits::MESSAGE_BYTES)
+}
+
+impl From<Refusal> for Status {
+    fn from(refusal: Refusal) -> Self {
+        let status = match refusal {
+            Refusal::Unauthenticated(_) => Self::unauthenticated,
+            Refusal::Forbidden(_) => Self::permission_denied,
+            Refusal::NotFound(_) => Self::not_found,
+            Refusal::Invalid(_) => Self::invalid_argument,
+            Refusal::Unavailable(_) => Self::unavailable,
+        };
+        status(refusal.to_string())
+    }
+}
+
+fn authorization<T>(request: &Request<T>) -> Option<Vec<u8>> {
+    request.metadata().get("authorization").map(|value| value.as_bytes().into())
+}
+
+/// One agent's stream.
+struct Session {
+    service: Service,
+    batches: Streaming<Batch>,
+    authorization: Option<Vec<u8>>,
+    caller: Caller,
+    admitted: Instant,
+}
+
+impl Session {
+    /// Queues the next batch, and returns the wait for its acknowledgement.
+    async fn next(&mut self) -> Result<Option<BoxFuture<'static, Result<Ack, Status>>>, Status> {
+        let Service { collector, gate } = &self.service;
+        let batch = tokio::select! {
+            biased;
+            () = collector.closed() => None,
+            batch = self.batches.message() => batch?,
+        };
+        let Some(batch) = batch else {
+            return Ok(None);
+        };
+        // A stream lasts for weeks, and its token may have been withdrawn.
+        if self.admitted.elapsed() > collector.settings.lease / 2 {
+            (self.caller, self.admitted) = (gate.admit(self.authorization.as_deref()).await?, Instant::now());
+        }
+        let committed = collector.submit(batch, &self.caller).await?;
+        Ok(Some(committed.map_err(|error| Refusal::from(error).into()).boxed()))
+    }
+}
+
+#[tonic::async_trait]
+impl collector_server::Collector for Service {
+    type StreamStream = BoxStream<'static, Result<Ack, Status>>;
+
+    async fn stream(
+        &self,
+        request: Request<Streaming<Batch>>,
+    ) -> Result<Response<Self::StreamStream>, Status> {
+        let authorization = authorization(&request);
+        let caller = self.gate.admit(authorization.as_deref()).await?;
+        let session = Session {
+            service: self.clone(),
+            batches: request.into_inner(),
+            authorization,
+            caller,
+            admitted: Instant::now(),
+        };
+        // An error waits its turn, so that the agent knows which batch it is about.
+        let answers = stream::unfold(Some(session), async |session| {
+            let mut session = session?;
+            Some(match session.next().await.transpose()? {
+                Ok(committed) => (committed, Some(session)),
+                Err(status) => (future::err(status).boxed(), None),
+            })
+        });
+        Ok(Response::new(answers.buffered(MOST_UNACKNOWLEDGED).boxed()))
+    }
+
+    async fn derive(&self, request: Request<DeriveRequest>) -> Result<Response<DeriveResponse>, Status> {
+        let caller = self.gate.admit(authorization(&request).as_deref()).await?;
+        let (collector, id) = (self.collector.clone(), request.into_inner().run_id);
+        access::check_reader(&collector.store, &id, &caller).await?;
+        // A task of its own, so that an agent which stops waiting does not stop the writing.
+        let derived = tokio::spawn(async move { collector.derive(&id).await }).await;
+        let result = derived.map_err(|error| Status::internal(error.to_string()))?.map_err(Refusal::from)?;
+        Ok(Response::new(DeriveResponse {
+            result_json: summary::pretty_json(&result),
+            summary: summary::render(&result, Some(&self.collector.store.locate(&result.id))),
+        }))
+    }
+}

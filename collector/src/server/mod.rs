@@ -1,0 +1,103 @@
+//! Serves a collector: on ports, or within the process that needs one.
+
+mod grpc;
+mod http;
+mod listener;
+
+pub use listener::{Listener, Tls};
+
+use crate::access::Gate;
+use crate::archive;
+use crate::ingest::{Collector, Settings};
+use crate::store::Store;
+use anyhow::Result;
+use hyper_util::rt::TokioIo;
+use std::io;
+use std::time::Duration;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::{Channel, Endpoint, Server};
+use tonic_health::ServingStatus;
+use trainmeter_proto::collector_server::SERVICE_NAME;
+
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(30);
+const PIPE_BYTES: usize = 256 << 10;
+
+pub struct Service {
+    pub store: Store,
+    pub settings: Settings,
+    pub gate: Gate,
+    pub grpc: Listener,
+    pub http: Option<Listener>,
+    pub archive: Option<Store>,
+    pub drain_timeout: Duration,
+}
+
+impl Service {
+    /// Serves until `stop`, then stores and acknowledges what it has received.
+    pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<()> {
+        let collector = Collector::new(self.store.clone(), self.settings);
+        let finished = self.archive.map(|to| archive::keep_copying(self.store, to, self.settings.lease));
+        tokio::spawn(collector.clone().sweep(finished));
+        if let Some(listener) = self.http {
+            tokio::spawn(
+                axum::serve(listener, http::router(collector.clone(), self.gate.clone())).into_future(),
+            );
+        }
+        let (health, health_service) = tonic_health::server::health_reporter();
+        health.set_service_status(SERVICE_NAME, ServingStatus::Serving).await;
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(trainmeter_proto::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let drain = async {
+            stop.await;
+            for service in ["", SERVICE_NAME] {
+                health.set_service_status(service, ServingStatus::NotServing).await;
+            }
+            collector.close();
+        };
+        let serving = Server::builder()
+            .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
+            .add_service(grpc::service(collector.clone(), self.gate))
+            .add_service(health_service)
+            .add_service(reflection().build_v1()?)
+            .add_service(reflection().build_v1alpha()?)
+            .serve_with_incoming_shutdown(self.grpc.into_stream(), drain);
+        let overdue = async {
+            collector.closed().await;
+            tokio::time::sleep(self.drain_timeout).await;
+            tracing::warn!(
+                "stopping after {:?}; agents will send again what is not acknowledged",
+                self.drain_timeout
+            );
+        };
+        tokio::select! {
+            served = serving => Ok(served?),
+            () = overdue => Ok(()),
+        }
+    }
+}
+
+/// A collector in this process. It speaks the same gRPC, but over a pipe in
+/// memory: a port would let any other user of the machine write to the store.
+pub fn embed(store: Store) -> Channel {
+    let collector = Collector::new(store, Settings::EMBEDDED);
+    tokio::spawn(collector.clone().sweep(None));
+    let (connect, connections) = tokio::sync::mpsc::channel(1);
+    let incoming = ReceiverStream::new(connections).map(io::Result::Ok);
+    tokio::spawn(
+        Server::builder()
+            .add_service(grpc::service(collector, Gate::default()))
+            .serve_with_incoming(incoming),
+    );
+    let connector = tower::service_fn(move |_| {
+        let (connect, (ours, theirs)) = (connect.clone(), tokio::io::duplex(PIPE_BYTES));
+        async move {
+            connect.send(theirs).await.map_err(io::Error::other)?;
+            io::Result::Ok(TokioIo::new(ours))
+        }
+    });
+    Endpoint::from_static("http://embedded").connect_with_connector_lazy(connector)
+}

@@ -1,0 +1,92 @@
+//! What a directory needs beyond object_store: fresh views on NFS, and walks that stay inside it.
+
+use anyhow::{Result, ensure};
+use nix::sys::statfs::{NFS_SUPER_MAGIC, statfs};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use walkdir::WalkDir;
+
+#[derive(Clone)]
+pub struct Directory {
+    pub root: PathBuf,
+    pub is_nfs: bool,
+}
+
+/// Another client may have removed it while we looked.
+pub fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::StaleNetworkFileHandle)
+}
+
+/// A file that is being written, or whose writer was killed; or one that NFS keeps while it is open.
+fn is_unfinished(name: &str) -> bool {
+    let is_staged = name.rsplit_once('#').is_some_and(|(_, number)| number.parse::<u64>().is_ok());
+    is_staged
+        || name
+            .strip_prefix(".nfs")
+            .is_some_and(|rest| rest.len() > 8 && rest.chars().all(|c| c.is_ascii_hexdigit()))
+}
+
+impl Directory {
+    pub fn open(path: &Path, may_create: bool) -> Result<Self> {
+        if may_create && !path.exists() {
+            fs::create_dir_all(path)?;
+        }
+        ensure!(fs::metadata(path)?.is_dir(), "it is not a directory");
+        let is_nfs = statfs(path).is_ok_and(|found| found.filesystem_type() == NFS_SUPER_MAGIC);
+        Ok(Self { root: path.canonicalize()?, is_nfs })
+    }
+
+    /// An NFS client trusts for up to a minute that a name is absent, or which file it means.
+    /// Opening a folder makes it ask the server whether that has changed.
+    pub fn refresh(&self, path: &str) {
+        let mut folder = self.root.clone();
+        for part in path.split('/').filter(|_| self.is_nfs) {
+            let _ = File::open(&folder);
+            folder.push(part);
+        }
+    }
+
+    /// Links to folders are not followed, since they may lead anywhere.
+    pub fn sizes(&self, folder: &str) -> Result<BTreeMap<String, u64>> {
+        self.refresh(folder);
+        let (top, mut sizes) = (self.root.join(folder), BTreeMap::new());
+        for entry in WalkDir::new(&top).min_depth(1) {
+            let entry = match entry {
+                Err(error) if error.io_error().is_some_and(is_absent) => continue,
+                entry => entry?,
+            };
+            let path = entry.path().strip_prefix(&top)?.to_str();
+            let path = path.filter(|path| !is_unfinished(path.rsplit('/').next().unwrap_or(path)));
+            let Some(path) = path.filter(|path| object_store::path::Path::parse(path).is_ok()) else {
+                continue;
+            };
+            match fs::metadata(entry.path()) {
+                Ok(file) if file.is_file() => drop(sizes.insert(path.to_owned(), file.len())),
+                Err(error) if !is_absent(&error) && !entry.path_is_symlink() => return Err(error.into()),
+                _ => {}
+            }
+        }
+        Ok(sizes)
+    }
+
+    pub fn folders(&self) -> Result<Vec<String>> {
+        let entries = fs::read_dir(&self.root)?.collect::<io::Result<Vec<_>>>()?;
+        let folders = entries.into_iter().filter(|entry| entry.path().is_dir());
+        Ok(folders.filter_map(|entry| entry.file_name().into_string().ok()).collect())
+    }
+
+    /// Removes what is empty, and what killed writers left of the paths that `is_ours`.
+    /// Returns whether anything is left.
+    pub fn tidy(&self, folder: &str, is_ours: impl Fn(&str) -> bool) -> bool {
+        let top = self.root.join(folder);
+        for entry in WalkDir::new(&top).contents_first(true).into_iter().flatten() {
+            let path = entry.path().strip_prefix(&top).ok().and_then(Path::to_str).unwrap_or("");
+            let is_leftover =
+                is_unfinished(path) && path.rsplit_once('#').is_some_and(|(path, _)| is_ours(path));
+            let _ = if is_leftover { fs::remove_file(entry.path()) } else { fs::remove_dir(entry.path()) };
+        }
+        top.exists()
+    }
+}
