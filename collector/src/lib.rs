@@ -13,6 +13,8 @@ pub mod ingest;
 mod records;
 pub mod server;
 pub mod store;
+#[cfg(test)]
+mod tests;
 mod watched;
 
 use std::time::Duration;

@@ -1,5 +1,6 @@
 """What every black-box test uses: the real binaries, in a folder of its own."""
 
+import contextlib
 import json
 import os
 import re
@@ -20,7 +21,7 @@ AGENT = str(BINARIES / "trainmeter-agent")
 TOOLS = Path(os.environ.get("TEST_TOOLS", Path.home() / ".cache/trainmeter-tests"))
 
 # Only ever reached when something is broken.
-PATIENCE_S = 120
+PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", "120"))
 
 
 def tool(path):
@@ -43,6 +44,10 @@ READERS = tool("readers/bin/python")
 readers = tier("readers", succeeds(READERS, "-c", "import duckdb, pyarrow, tqdm"), "duckdb, pyarrow and tqdm")
 
 
+OPENSSL = tool("services/bin/openssl")
+openssl = tier("openssl", OPENSSL, "openssl")
+
+
 def python(source):
     """The argv of a job written in Python."""
     return [sys.executable, "-c", textwrap.dedent(source)]
@@ -59,6 +64,18 @@ def stepping(steps, step_s=0.01, first=1, **fields):
                 time.sleep(max(0, due - time.time()))
                 print(json.dumps({{"step": {first} + done - 1, "time": due, **{fields!r}}}), file=events)
     """)
+
+
+def certificate(folder, name):
+    """Makes a CA and a certificate from it for 127.0.0.1, and returns the files of the CA, certificate and key."""
+    ca, leaf, key = (folder / f"{name}{end}" for end in ("-ca.pem", ".crt", ".key"))
+    new = [OPENSSL, "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-days", "2"]
+    authority = ["-subj", f"/CN={name} CA", "-addext", "keyUsage=keyCertSign", "-keyout", f"{ca}.key", "-out", ca]
+    signed = ["-subj", f"/CN={name}", "-CA", ca, "-CAkey", f"{ca}.key", "-keyout", key, "-out", leaf]
+    signed += ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:false"]
+    for arguments in (authority, signed):
+        subprocess.run([*new, *arguments], check=True, capture_output=True)
+    return ca, leaf, key
 
 
 def wait_for(condition, what):
@@ -108,6 +125,7 @@ class Case(unittest.TestCase):
         self.folder = Path(tempfile.mkdtemp(prefix="blackbox-"))
         self.addCleanup(shutil.rmtree, self.folder, ignore_errors=True)
         (self.folder / "tmp").mkdir()
+        self.store = self.folder / "experiments"
         # Nothing of the machine's own launchers, credentials or GPUs gets in.
         self.env = {
             "PATH": os.environ["PATH"],
@@ -146,22 +164,25 @@ class Case(unittest.TestCase):
         return json.loads(self.stored(f"{run}/result/result.json"))
 
     def stored(self, path):
-        return (self.folder / "experiments" / path).read_bytes()
+        return (self.store / path).read_bytes()
 
     def only_run(self):
         (result,) = json.loads(self.trainmeter("list", "--json").stdout)
         return result
 
     def wait_for_status(self, status, run="it"):
-        path = self.folder / "experiments" / run / "result/result.json"
-        wait_for(lambda: path.exists() and self.result(run)["status"] == status, f"{run} to be {status}")
-        return self.result(run)
+        def result():
+            with contextlib.suppress(OSError):
+                return (result := self.result(run))["status"] == status and result
 
-    def collector(self, *flags, port=0):
+        return wait_for(result, f"{run} to be {status}")
+
+    def collector(self, *flags, port=0, **options):
         """Starts a collector and returns it and its URL."""
         log = self.folder / f"collector-{time.monotonic_ns()}.log"
         with log.open("wb") as stderr:
-            process = self.start(TRAINMETER, "collector", "--listen", f"127.0.0.1:{port}", *flags, stderr=stderr)
+            process = self.start(TRAINMETER, "collector", "--listen", f"127.0.0.1:{port}", *flags, stderr=stderr, **options)
+        process.log = log
 
         def address():
             self.assertIsNone(process.poll(), log.read_text())

@@ -6,9 +6,12 @@ import functools
 import hashlib
 import hmac
 import os
+import secrets
 import shutil
+import ssl
 import subprocess
 import tempfile
+import threading
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -18,22 +21,24 @@ from harness import free_port, tier, tool, wait_for
 
 MINIO = tool("services/bin/minio")
 KEY, SECRET = "dummy-key", "dummy-secret-for-tests"
+NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+TRUSTED, STARTING = {}, threading.Lock()
 s3 = tier("s3", MINIO, "minio")
 
 
-@functools.cache
-def endpoint():
-    """Starts the server for all tests to share."""
+def serve(*flags, env=None, trusting=None):
+    """Starts a server that lasts as long as this process. With a CA's file to trust, it is expected on https."""
     folder, port = tempfile.mkdtemp(prefix="minio-"), free_port()
-    env = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
+    settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
     server = subprocess.Popen(
-        [MINIO, "server", "--quiet", "--address", f"127.0.0.1:{port}", f"{folder}/data"],
-        env={**env, "HOME": folder, "PATH": os.environ["PATH"]},
+        [MINIO, "server", "--quiet", "--address", f"127.0.0.1:{port}", *flags, f"{folder}/data"],
+        env={**settings, **(env or {}), "HOME": folder, "PATH": os.environ["PATH"]},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     )
     atexit.register(lambda: (server.kill(), server.wait(), shutil.rmtree(folder)))
-    url = f"http://127.0.0.1:{port}"
+    url = f"{'https' if trusting else 'http'}://127.0.0.1:{port}"
+    TRUSTED[url] = trusting and ssl.create_default_context(cafile=trusting)
 
     def is_ready():
         try:
@@ -45,16 +50,35 @@ def endpoint():
     return url
 
 
+shared = functools.cache(serve)
+
+
+def endpoint():
+    with STARTING:
+        return shared()
+
+
+def new_bucket(url=None):
+    bucket = f"bucket-{secrets.token_hex(6)}"
+    request("PUT", bucket, url=url)
+    return bucket
+
+
 def variables():
     return {"AWS_ENDPOINT_URL": endpoint(), "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
 
 
-def request(method, path, body=b"", query="", url=None):
-    """One request, signed with Signature Version 4."""
+def request(*arguments, **options):
+    return exchange(*arguments, **options)[1]
+
+
+def exchange(method, path, body=b"", query="", url=None, headers=None):
+    """The headers and the body of the answer to one request, signed with Signature Version 4."""
     url, path = url or endpoint(), "/" + urllib.parse.quote(path)
     now = datetime.datetime.now(datetime.timezone.utc).strftime("%Y%m%dT%H%M%SZ")
     headers = {
-        "host": url.removeprefix("http://"),
+        "host": url.partition("://")[2],
+        **(headers or {}),
         "x-amz-content-sha256": hashlib.sha256(body).hexdigest(),
         "x-amz-date": now,
     }
@@ -67,9 +91,9 @@ def request(method, path, body=b"", query="", url=None):
     )
     credential = f"Credential={KEY}/{'/'.join(scope)}, SignedHeaders={';'.join(headers)}, Signature={signature.hex()}"
     headers |= {"authorization": f"AWS4-HMAC-SHA256 {credential}", "content-type": "application/octet-stream"}
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=TRUSTED[url] or NO_TLS))
     with direct.open(urllib.request.Request(f"{url}{path}?{query}", body or None, headers, method=method)) as response:
-        return response.read()
+        return response.headers, response.read()
 
 
 def keys(bucket):

@@ -11,6 +11,9 @@ from harness import BINARIES, ROOT
 def library_folder(old_driver):
     folder = BINARIES / ("standin-nvml-old" if old_driver else "standin-nvml")
     folder.mkdir(exist_ok=True)
+    # The NFS tier's machine cannot write here, and finds it built.
+    if not os.access(folder, os.W_OK):
+        return str(folder)
     flags = ["-shared", "-fPIC", "-w", *(["-DOLD_DRIVER"] if old_driver else [])]
     output = ["-o", folder / "libnvidia-ml.so.1"]
     subprocess.run([os.environ.get("CC", "cc"), *flags, *output, ROOT / "tests/nvml/standin.c"], check=True)

@@ -8,13 +8,12 @@ import re
 import sys
 
 import minio
+from backends import InBucket, InDirectory
 from harness import AGENT, READERS, ROOT, TRAINMETER, Case, python, rate, readers, stepping, warnings
 from standin import gpus
 
 
 class Suite:
-    """A back end supplies `stored`, `put`, `remove` and `paths`."""
-
     def report(self):
         return list(csv.DictReader(io.StringIO(self.stored("report.csv").decode())))
 
@@ -168,18 +167,7 @@ class Suite:
         self.assertIn(b"upgrade trainmeter", self.trainmeter("show", "later", code=1).stderr)
 
 
-class Directory(Suite, Case):
-    def put(self, path, content):
-        (self.folder / "experiments" / path).parent.mkdir(parents=True, exist_ok=True)
-        (self.folder / "experiments" / path).write_bytes(content)
-
-    def remove(self, path):
-        (self.folder / "experiments" / path).unlink()
-
-    def paths(self):
-        root = self.folder / "experiments"
-        return [str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()]
-
+class Directory(Suite, InDirectory, Case):
     def test_a_collector_names_why_it_cannot_write(self):
         (self.folder / "file").touch()
         for store, cause in [
@@ -220,7 +208,7 @@ class Directory(Suite, Case):
         )
         (self.folder / "experiments/it/self").symlink_to(".")
         self.assertEqual(len(self.measure(["true"])["attempts"]), 2)
-        self.assertIn("cannot be listed", json.loads(self.stored("it/manifest.json"))["incomplete"])
+        self.assertFalse([entry for entry in json.loads(self.stored("it/manifest.json"))["files"] if "self" in entry["path"]])
 
     def test_output_is_capped_to_its_head_and_each_attempts_tail(self):
         for last in (100_000, 200_000):
@@ -265,25 +253,7 @@ class Directory(Suite, Case):
 
 
 @minio.s3
-class S3(Suite, Case):
-    def setUp(self):
-        super().setUp()
-        self.bucket = self.folder.name.replace("_", "x")
-        minio.request("PUT", self.bucket)
-        self.env |= {**minio.variables(), "TRAINMETER_STORE": f"s3://{self.bucket}/some/prefix"}
-
-    def stored(self, path):
-        return minio.request("GET", f"{self.bucket}/some/prefix/{path}")
-
-    def put(self, path, content):
-        minio.request("PUT", f"{self.bucket}/some/prefix/{path}", content)
-
-    def remove(self, path):
-        minio.request("DELETE", f"{self.bucket}/some/prefix/{path}")
-
-    def paths(self):
-        return [key.removeprefix("some/prefix/") for key in minio.keys(self.bucket)]
-
+class S3(Suite, InBucket, Case):
     def test_a_collector_names_why_it_cannot_write(self):
         for env, cause in [
             ({"TRAINMETER_STORE": "s3://no-such-bucket"}, "NoSuchBucket"),

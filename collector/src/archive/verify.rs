@@ -86,7 +86,8 @@ pub async fn rebuild(store: &Store, id: &str, lease: Duration, is_forced: bool) 
             "{id}/{path} {what}, so the new files would hold less than the old; restore it, or pass --force"
         );
     }
-    // A collector with a shorter lease may have ended it.
-    let is_lost = catalog::look_up(store, id, lease).await?.is_some_and(|run| run.status == Status::Lost);
-    derive::finalise(store, id, crate::now(if is_lost { Duration::ZERO } else { lease })).await
+    // What has ended stays ended, also if its exit is among the lost records.
+    let has_ended =
+        catalog::look_up(store, id, lease).await?.is_some_and(|run| run.status != Status::Running);
+    derive::finalise(store, id, crate::now(if has_ended { Duration::ZERO } else { lease })).await
 }

@@ -63,8 +63,13 @@ fn plainly(error: Error) -> anyhow::Error {
     let first: &dyn std::error::Error = &error;
     let root = std::iter::successors(Some(first), |error| error.source()).last().unwrap_or(first);
     let address = whole.split(' ').find_map(|word| url::Url::parse(word).ok().filter(url::Url::has_host));
+    let advice = if root.to_string().contains("UnknownIssuer") {
+        "; AWS_CA_BUNDLE names a private authority"
+    } else {
+        ""
+    };
     match address {
-        Some(url) => anyhow!("{}: {root}", url.origin().ascii_serialization()),
+        Some(url) => anyhow!("{}: {root}{advice}", url.origin().ascii_serialization()),
         None => anyhow!("{root}"),
     }
 }

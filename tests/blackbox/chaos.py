@@ -1,0 +1,282 @@
+"""Seeded rounds of faults against the real binaries. It needs pyarrow, and a mount namespace of its own:
+
+    unshare -rm PYTHON tests/blackbox/chaos.py [--rounds N] [--first-seed N] [--at-once N]
+
+In each round one or two agents run a job that keeps a ledger of its own, while processes are killed, connections
+cut, the store broken and disks filled. Then all is mended, and the store is held against the ledger. A seed fixes
+the setup and the faults and their times, but not where the scheduler has got to by then.
+"""
+
+import argparse
+import contextlib
+import datetime
+import io
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow
+import pyarrow.parquet
+from backends import InBucket, InDirectory
+from harness import AGENT, TRAINMETER, Case, children, python, wait_for
+from proxy import Proxy
+
+STEPS, STEP_S = 200, 0.01
+JOB = python(f"""
+    import os, sys, time
+    ledger, events = open(sys.argv[1], "w", buffering=1), open(os.environ["TRAINMETER_EVENTS"], "a", buffering=1)
+    for step in range(1, {STEPS} + 1):
+        time.sleep({STEP_S})
+        events.write('{{"step": %d, "samples": 8}}\\n' % step)
+        print(f"line {{step}}", "." * 80)
+        print(step, time.time(), file=ledger)
+""")
+# After these, an agent's own records may be missing. After any other, none may.
+LOSSY = {"kill recorder", "kill agent", "fill spool disk"}
+
+
+def fields(message):
+    """The (number, value) pairs of a protobuf message."""
+    stream = io.BytesIO(message)
+
+    def varint():
+        value = shift = 0
+        while (byte := stream.read(1)[0]) & 0x80:
+            value, shift = value | (byte & 0x7F) << shift, shift + 7
+        return value | byte << shift
+
+    while stream.tell() < len(message):
+        number, kind = divmod(varint(), 8)
+        yield number, varint() if kind == 0 else stream.read(varint() if kind == 2 else {1: 8, 5: 4}[kind])
+
+
+def unix_s(text):
+    return datetime.datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
+
+
+class Round:
+    def __init__(self, seed):
+        super().__init__()
+        self.random, self.done = random.Random(seed), []
+
+    def disk(self, name, size):
+        (self.folder / name).mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", self.folder / name], check=True)
+        self.addCleanup(subprocess.run, ["umount", "-l", self.folder / name], check=True)
+
+    def proxy(self, url=None):
+        proxy = Proxy(url)
+        self.addCleanup(proxy.close)
+        return proxy
+
+    def start_collector(self, index):
+        self.collectors[index], self.ways[index].target = self.collector("--lease", "2s", env=self.store_env)
+
+    def start_shipper(self):
+        self.shipper = self.start(AGENT, "ship", "--follow", "--spool", "spool", *self.to, stderr=subprocess.DEVNULL)
+
+    def begin(self):
+        choose = self.random.choice
+        self.disk("spool", "2m")
+        self.ways = [self.proxy() for _ in range(choose([1, 2]))]
+        self.collectors, self.to = {}, ["--collector", ",".join(way.url for way in self.ways)]
+        for index in range(len(self.ways)):
+            self.start_collector(index)
+        self.has_sidecar, count = choose([True, False]), choose([1, 2])
+        if self.has_sidecar:
+            self.start_shipper()
+        flags = ["--run-id", "it", "--agents", str(count), "--spool", "spool", "--flush-timeout", "3s"]
+        flags += ["--sidecar"] if self.has_sidecar else self.to
+        self.agents = [
+            self.start(AGENT, "run", *flags, "--rank", str(rank), "--", *JOB, f"ledger-{rank}") for rank in range(count)
+        ]
+
+        def begun():
+            return {path.parent for path in self.folder.glob("spool/*/*.spool-v1") if path.stat().st_size > 500}
+
+        wait_for(lambda: len(begun()) == count, "the first records")
+
+    def fill(self, name, seconds):
+        with contextlib.suppress(OSError), (self.folder / name / "ballast").open("ab", buffering=0) as ballast:
+            while ballast.write(bytes(1 << 16)):
+                pass
+        time.sleep(seconds)
+        (self.folder / name / "ballast").unlink(missing_ok=True)
+
+    def strike(self, fault, pick, seconds):
+        agent, index = self.agents[pick % len(self.agents)], pick % len(self.ways)
+        if fault == "kill collector while finalising":
+            wait_for(lambda: not any(children(agent.pid, JOB[2]) for agent in self.agents), "the jobs to end")
+            time.sleep(seconds / 5)
+        if fault.startswith("kill collector"):
+            self.collectors[index].kill()
+            time.sleep(seconds / 2)
+            self.start_collector(index)
+        elif fault == "kill shipper":
+            self.shipper.kill()
+            time.sleep(seconds / 2)
+            self.start_shipper()
+        elif fault in ("kill recorder", "kill agent"):
+            recorders = children(agent.pid, "record") if agent.poll() is None else []
+            if fault == "kill agent":
+                agent.kill()
+            for recorder in recorders:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(recorder, signal.SIGKILL)
+        elif fault == "cut connections":
+            self.ways[index].cut()
+        elif fault.startswith("fill"):
+            self.fill("spool" if "spool" in fault else "experiments", seconds)
+        else:
+            place, _, kind = fault.partition(": ")
+            way = self.store_way if place == "store" else self.ways[index]
+            way.set_fault(kind)
+            time.sleep(seconds)
+            way.set_fault(None)
+
+    def suffer(self):
+        faults = ["kill collector", "kill collector while finalising", "cut connections", "network: lose answers"]
+        faults += ["network: refuse", *sorted(LOSSY), *self.STORE_FAULTS, *["kill shipper"] * 2 * self.has_sidecar]
+        # One thread for each process that is replaced, so that none is replaced twice at once.
+        plans, errors = {}, []
+        for fault in self.random.sample(faults, self.random.randint(2, 4)):
+            at_s, pick, seconds = self.random.uniform(0, 2.4), self.random.randrange(2), self.random.uniform(0, 1.2)
+            plans.setdefault(" ".join(fault.split()[:2]), []).append((at_s, fault, pick, seconds))
+            self.done.append(fault)
+        began = time.monotonic()
+
+        def follow(plan):
+            try:
+                for at_s, *strike in sorted(plan):
+                    time.sleep(max(0, began + at_s - time.monotonic()))
+                    self.strike(*strike)
+            except Exception as error:
+                errors.append(error)
+
+        threads = [threading.Thread(target=follow, args=[plan]) for plan in plans.values()]
+        for action in ("start", "join"):
+            for thread in threads:
+                getattr(thread, action)()
+        self.assertEqual(errors, [])
+
+    def mend(self):
+        for agent in self.agents:
+            agent.communicate(timeout=60)
+            self.assertIn(agent.returncode, [0, -9] if "kill agent" in self.done else [0], "the job was harmed")
+        if not self.has_sidecar:
+            self.call(AGENT, "ship", "--spool", "spool", *self.to)
+        wait_for(lambda: not list(self.folder.glob("spool/*/*.spool-v1")), "the spool to drain")
+
+        def is_closed():
+            paths = self.paths()
+            return "it/manifest.json" in paths and ".trainmeter/open/it" not in paths
+
+        # Only the collectors may finish the run, and a stale one may take a moment to be put right.
+        wait_for(lambda: is_closed() and not time.sleep(0.6) and is_closed(), "the run to be closed")
+        self.trainmeter("verify")
+
+    def stored_records(self):
+        records = {}
+        for path in [path for path in self.paths() if path.endswith(".pb.zst")]:
+            segment = pyarrow.input_stream(pyarrow.py_buffer(self.stored(path)), compression="zstd").read()
+            for _, stored in fields(segment):
+                batch = list(fields(dict(fields(stored))[1]))
+                instance = dict(fields(dict(batch)[1]))[6]
+                for record in [record for number, record in batch if number == 2]:
+                    self.assertEqual(records.setdefault((instance, dict(fields(record))[1]), record), record)
+        return records
+
+    def judge(self):
+        result, records = self.result(), self.stored_records()
+        completeness, is_lossy = result["completeness"], bool(LOSSY & set(self.done))
+        self.assertEqual(completeness["records"], len(records))
+        self.assertIn(f"\nit,job,{result['status']},".encode(), self.stored("report.csv").replace(result["name"].encode(), b"job"))
+        if not is_lossy:
+            self.assertEqual((result["status"], completeness["complete"]), ("succeeded", True), completeness)
+        table = pyarrow.parquet.read_table(io.BytesIO(self.stored("it/metrics/steps/part-00000.parquet")), use_threads=False)
+        rows = Counter(zip(table["member"].to_pylist(), table["step"].to_pylist(), strict=True))
+        self.assertLessEqual(set(rows.values()), {1}, "a step is there twice")
+        tally = Counter(records=len(records), steps_stored=len(rows))
+        for rank in range(len(self.agents)):
+            member = f"worker-{rank}"
+            spans = [(unix_s(gap["from"]), unix_s(gap["to"]) + 1) for gap in completeness["gaps"] if gap["member"] == member]
+            (attempt,) = [attempt for attempt in result["attempts"] if attempt["member"] == member]
+            if attempt["exit_code"] is None:
+                # Nobody knows how long it went on, and the gap at its end stands for all of that.
+                spans.append((max(spans)[0], float("inf")))
+            output, ledger = self.stored(f"it/output/{member}.log"), self.folder / f"ledger-{rank}"
+            for step, at_s in map(str.split, ledger.read_text().splitlines() if ledger.exists() else []):
+                lines = output.count(f"line {step} ".encode())
+                self.assertLessEqual(lines, 1)
+                if (member, int(step)) not in rows or not lines:
+                    is_named = any(start - 0.1 <= float(at_s) <= end + 0.1 for start, end in spans)
+                    self.assertTrue(is_named, f"step {step} of {member} at {at_s} is in none of {completeness}")
+                    tally["steps_in_gaps"] += (member, int(step)) not in rows
+        return tally + Counter(self.done) + Counter(rounds_complete=completeness["complete"])
+
+    def play(self):
+        self.setUp()
+        try:
+            self.prepare_store()
+            self.begin()
+            self.suffer()
+            self.mend()
+            return self.judge()
+        finally:
+            self.doCleanups()
+
+
+class DirectoryRound(Round, InDirectory, Case):
+    STORE_FAULTS = ("fill store disk",) * 2
+
+    def prepare_store(self):
+        self.disk("experiments", "8m")
+        self.store_env = {}
+
+
+class BucketRound(Round, InBucket, Case):
+    STORE_FAULTS = ("store: refuse", "store: 503", "store: stall", "store: lose answers")
+
+    def prepare_store(self):
+        self.store_way = self.proxy(self.env["AWS_ENDPOINT_URL"])
+        self.store_env = {"AWS_ENDPOINT_URL": self.store_way.url}
+
+    def start_collector(self, index):
+        # A collector does not start while its store is away, and is started again as a service manager would.
+        def starts():
+            with contextlib.suppress(AssertionError):
+                return not super(BucketRound, self).start_collector(index)
+
+        wait_for(starts, "a collector")
+
+
+def play(seed):
+    round_ = (DirectoryRound, BucketRound)[seed % 2](seed)
+    try:
+        return round_.play() + Counter(rounds_passed=1)
+    except Exception:
+        print(f"seed {seed} failed after {round_.done}:\n{traceback.format_exc()}", flush=True)
+        return Counter(rounds_failed=1)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag, default in [("--rounds", 12), ("--first-seed", 0), ("--at-once", 4)]:
+        parser.add_argument(flag, type=int, default=default)
+    flags = parser.parse_args()
+    with ThreadPoolExecutor(flags.at_once) as pool:
+        tally = sum(pool.map(play, range(flags.first_seed, flags.first_seed + flags.rounds)), Counter())
+    print(json.dumps(dict(sorted(tally.items())), indent=2))
+    sys.exit(tally["rounds_failed"] > 0)
+
+
+if __name__ == "__main__":
+    main()

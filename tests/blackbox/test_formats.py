@@ -1,0 +1,58 @@
+"""What earlier versions stored must open, whole, in this one. Never change these fixtures; add new ones."""
+
+import json
+import shutil
+
+from harness import ROOT, Case
+
+FIXTURE = ROOT / "tests/fixtures/store-v1"
+
+
+class VersionOne(Case):
+    def setUp(self):
+        super().setUp()
+        shutil.copytree(FIXTURE / "store", self.store)
+        self.results = {path.parts[-3]: json.loads(path.read_text()) for path in self.store.glob("*/result/result.json")}
+
+    def assert_holds(self, new, old, path="result"):
+        """Later versions may add keys and reword reasons."""
+        if isinstance(old, dict):
+            for key in old.keys() - {"missing", "findings"}:
+                self.assert_holds(new[key], old[key], f"{path}.{key}")
+        elif isinstance(old, list):
+            for index, pair in enumerate(zip(new, old, strict=True)):
+                self.assert_holds(*pair, f"{path}[{index}]")
+        else:
+            self.assertEqual(new, old, path)
+
+    def test_it_is_listed_shown_verified_archived_and_rebuilt(self):
+        self.assertEqual(len(self.results), 3)
+        self.assertTrue(list(self.store.glob("*/records/*-p1.v1.pb.zst")), "it has a pack")
+        self.assertEqual({run["id"] for run in json.loads(self.trainmeter("list", "--json").stdout)}, set(self.results))
+        self.trainmeter("verify")
+        self.trainmeter("archive", "--to", "vault")
+        outputs = {path: path.read_bytes() for path in self.store.glob("*/output/*")}
+        for run, result in self.results.items():
+            self.assert_holds(json.loads(self.trainmeter("show", run, "--store", "vault", "--json").stdout), result)
+            self.assert_holds(json.loads(self.trainmeter("rebuild", run, "--json").stdout), result)
+        self.assertEqual({path: path.read_bytes() for path in outputs}, outputs)
+
+    def test_its_spool_is_delivered_into_the_run_that_its_key_is_bound_to(self):
+        shutil.copytree(FIXTURE / "spool", self.folder / "spool")
+        self.trainmeter("ship", "--spool", "spool")
+        (run,) = [run for run, result in self.results.items() if result["status"] == "failed"]
+        result = self.result(run)
+        self.assertEqual([attempt["exit_code"] for attempt in result["attempts"]], [3, 0])
+        self.assertEqual((result["steps"]["observed"], result["completeness"]["complete"]), (40, True))
+
+    def test_newer_files_get_a_clear_message_and_are_left_alone(self):
+        first, second, third = sorted(self.results)
+        (self.store / first / "result/result.json").write_text('{"schema_version": 2}')
+        (self.store / second / "records/1-new.v2.pb.zst").touch()
+        manifest = self.store / third / "manifest.json"
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"schema_version": 2}))
+        before = {path: path.read_bytes() for path in self.store.glob("[!.]*/**/*") if path.is_file()}
+        for run in self.results:
+            for command in (["show"], ["rebuild"], ["delete"], ["archive", "--to", "vault", "--move"]):
+                self.assertIn(b"upgrade trainmeter", self.trainmeter(*command, run, code=1).stderr)
+        self.assertEqual({path: path.read_bytes() for path in before}, before)
