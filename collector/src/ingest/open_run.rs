@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Mutex, OnceCell, OwnedMutexGuard, watch};
 use trainmeter_analysis::RunResult;
 use trainmeter_analysis::result::Status;
-use trainmeter_proto::{Kind, Record, Source};
+use trainmeter_proto::{Kind, Record, Source, names};
 
 const LIVE_RESULT_INTERVAL: Duration = Duration::from_secs(30);
 /// A live result may take this small a share of our time, however long the run.
@@ -99,11 +99,12 @@ impl OpenRun {
                 "{id} has {most_agents} agents, which is the collector's --max-agents"
             )));
         }
-        if first.sequence != 1 || !matches!(first.kind(), Some(Kind::Start(_))) {
+        let Some(Kind::Start(start)) = (first.sequence == 1).then(|| first.kind()).flatten() else {
             return Ok(None);
-        }
+        };
         self.lead_succeeded.store(false, Ordering::Relaxed);
-        let reopens = self.has_ended.swap(false, Ordering::Relaxed);
+        let is_requeued = names::is_indirect_key(&source.run_key) || start.environment.contains_key("SLURM_RESTART_COUNT");
+        let reopens = self.has_ended.swap(false, Ordering::Relaxed) && !is_requeued;
         let warning = || {
             format!(
                 "the run {id} had already ended, and this is a new attempt of it; for a separate run, pass another --run-id"
