@@ -73,7 +73,7 @@ class Replicas(OnNfs, test_delivery.Replicas, Case):
         finally:
             subprocess.run(["nfs-outage", "end"], check=True)
         self.assertEqual([b"the records are kept" in stderr for stderr in said], [True, True], said)
-        self.trainmeter("ship", "--spool", "/dev/shm")
+        self.trainmeter("ship", "--spool", "/var/tmp")
         wait_for(lambda: not time.sleep(1) and not any("/open/" in path for path in self.paths()), "the runs to be closed")
         for result in map(self.result, ("own", "served")):
             self.assertEqual((result["steps"]["observed"], result["completeness"]["complete"]), (100, True))

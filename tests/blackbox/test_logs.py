@@ -321,6 +321,13 @@ class Live(Case):
         """)
         self.assert_near(rate(self.measure(job), "steps/s")["steady"], 50, 0.05)
 
+    def test_the_events_file_does_not_fill_its_disk(self):
+        job = """seq -f '{"step": %g, "note": "$0"}' 4000 | sed "s/.0\"/$0\"/" >> "$TRAINMETER_EVENTS"
+            until [ "$(du -k "$TRAINMETER_EVENTS" | cut -f1)" -lt 1100 ]; do sleep 0.1; done; wc -c < "$TRAINMETER_EVENTS"
+        """
+        self.assertEqual(self.measure(["sh", "-c", job, "x" * 1000])["steps"]["observed"], 4000)
+        self.assertGreater(int(self.last.stdout), 4_000_000)
+
     def test_a_bad_event_is_named_once_and_the_rest_count(self):
         result = self.measure(["sh", "-c", 'printf "oops\\n{}\\n" >> "$TRAINMETER_EVENTS"; "$@"', "sh", *stepping(30)])
         self.assert_one_warning(self.last.stderr, "line 1 of $TRAINMETER_EVENTS: it is not JSON")

@@ -4,9 +4,9 @@
 
 use super::segment;
 use std::fs::{self, File, TryLockError};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::{env, io};
 use trainmeter_supervisor::{RUNNING_FILE, monotonic_ns};
 
 const PREFIX: &str = "trainmeter-";
@@ -16,30 +16,6 @@ const SHIPPING: &str = "shipping";
 const PAUSED: &str = "paused";
 /// The collector's last word, for the recorder to print.
 const SUMMARY: &str = "summary";
-
-/// `statfs` types of NFS, SMB (two), Lustre, GPFS, Ceph, BeeGFS, PanFS, WekaFS and FUSE.
-const SHARED_FILE_SYSTEMS: [u32; 10] = [
-    0x6969,
-    0xff53_4d42,
-    0xfe53_4d42,
-    0x0bd0_0bd0,
-    0x4750_4653,
-    0x00c3_6400,
-    0x1983_0326,
-    0xaad7_aaea,
-    0x1803_1977,
-    0x6573_5546,
-];
-
-/// Clusters often point `TMPDIR` at the very file system whose outage the spool is for.
-pub fn default_root() -> PathBuf {
-    let is_shared = |path: &PathBuf| {
-        nix::sys::statfs::statfs(path)
-            .is_ok_and(|found| SHARED_FILE_SYSTEMS.contains(&(found.filesystem_type().0 as u32)))
-    };
-    let candidates = [env::temp_dir(), "/tmp".into(), "/var/tmp".into(), "/dev/shm".into()];
-    candidates.into_iter().find(|path| !is_shared(path)).unwrap_or_else(env::temp_dir)
-}
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Folder(pub PathBuf);

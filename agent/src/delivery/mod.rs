@@ -14,7 +14,7 @@ mod spool;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use folder::{Folder, default_root};
+pub(crate) use folder::Folder;
 pub use link::{CollectorUrl, Link, Pass};
 pub use ship::{ShipOptions, ship};
 pub(crate) use shipper::Shipper;

@@ -41,6 +41,7 @@ pub fn follow(file: Option<File>, spool: &Spool, stop: &Stop) {
         let now_ns = monotonic_ns();
         let mut consume = |bytes: &[u8]| spool.record_all(reader.push(bytes, now_ns));
         tail.read(&mut consume);
+        tail.free_what_is_read();
         // A job that cleans its temporary folder makes the file anew with its next report.
         if tail.is_unlinked() {
             let successor =

@@ -29,7 +29,7 @@ use std::{env, thread};
 use tokio::sync::oneshot;
 use trainmeter_proto::{Exit, FactKind, Gap, Heartbeat, Kind, Source, Start, fact, limits};
 use trainmeter_supervisor::feed::Frame;
-use trainmeter_supervisor::monotonic_ns;
+use trainmeter_supervisor::{monotonic_ns, temp_folders};
 
 const TICK: Duration = Duration::from_secs(1);
 /// For the last samples; a sampler that takes longer is left behind.
@@ -51,7 +51,7 @@ pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'stat
     let briefing: Briefing = serde_json::from_slice(&briefing)?;
     let options = &briefing.options;
 
-    let folder = Folder::of(&options.spool().unwrap_or_else(delivery::default_root), briefing.attempt);
+    let folder = Folder::of(&options.spool().unwrap_or_else(|| temp_folders().remove(0)), briefing.attempt);
     let spool = Arc::new(Spool::open(folder, source(&briefing), options.spool_size, options.sidecar));
     spool.record(started_ns, Kind::Start(start(&briefing)));
     if let Some(from_ns) = unheard_since_ns {

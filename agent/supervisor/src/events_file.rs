@@ -7,7 +7,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::{env, process};
+use std::process;
 
 pub struct EventsFile(Option<(PathBuf, File)>);
 
@@ -15,8 +15,7 @@ impl EventsFile {
     pub fn create() -> Self {
         let now_ns = crate::monotonic_ns();
         let name = format!("trainmeter-{}-{now_ns:x}.events", process::id());
-        let folders = [env::temp_dir(), "/tmp".into(), "/dev/shm".into()];
-        Self(folders.into_iter().find_map(|folder| {
+        Self(crate::temp_folders().into_iter().find_map(|folder| {
             let path = std::path::absolute(folder.join(&name)).ok()?;
             let mut options = File::options();
             options.read(true).write(true).create_new(true).mode(0o600);

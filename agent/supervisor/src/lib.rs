@@ -13,9 +13,11 @@ mod lifeline;
 mod queue;
 mod relay;
 mod signals;
+mod temp;
 
 pub use helper::{EVENTS_FD, detach};
 pub use lifeline::RUNNING_FILE;
+pub use temp::temp_folders;
 
 use events_file::EventsFile;
 use feed::{Ending, Frame};

@@ -11,7 +11,8 @@ use trainmeter_analysis::columns::{self, Column};
 use trainmeter_analysis::{Row, RowData, StepRow};
 use trainmeter_proto::{Sample, Scope, Unit};
 
-const ROWS_IN_A_GROUP: usize = 1 << 16;
+/// Both are held in memory, so they are no more than a node gives in its first hours.
+const ROWS_IN_A_GROUP: usize = 1 << 13;
 const GROUPS_IN_A_PART: usize = 16;
 
 /// A path in the run's folder, and the file.

@@ -103,7 +103,8 @@ impl OpenRun {
             return Ok(None);
         };
         self.lead_succeeded.store(false, Ordering::Relaxed);
-        let is_requeued = names::is_indirect_key(&source.run_key) || start.environment.contains_key("SLURM_RESTART_COUNT");
+        let is_requeued =
+            names::is_indirect_key(&source.run_key) || start.environment.contains_key("SLURM_RESTART_COUNT");
         let reopens = self.has_ended.swap(false, Ordering::Relaxed) && !is_requeued;
         let warning = || {
             format!(
