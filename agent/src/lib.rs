@@ -6,6 +6,7 @@
 
 pub mod cli;
 pub mod delivery;
+pub mod doctor;
 pub mod gpu;
 mod host;
 pub mod logs;

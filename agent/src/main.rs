@@ -3,6 +3,7 @@
 use clap::{Args, Parser};
 use std::process::ExitCode;
 use trainmeter_agent::delivery::{self, CollectorUrl, Link, Pass, ShipOptions};
+use trainmeter_agent::doctor::{self, Check, Verdict};
 use trainmeter_agent::gpu::probe::{self, ProbeOptions};
 use trainmeter_agent::run::{self, Destination, RunOptions};
 use trainmeter_agent::{cli, recorder};
@@ -24,6 +25,14 @@ enum Command {
         to: Collector,
         #[command(flatten)]
         options: ShipOptions,
+    },
+    /// Say which GPUs and metrics are visible here, and whether the collector lets us in
+    Doctor {
+        #[command(flatten)]
+        to: Collector,
+        /// Print the checks as JSON
+        #[arg(long)]
+        json: bool,
     },
     #[command(hide = true)]
     Record(Collector),
@@ -52,6 +61,19 @@ impl Collector {
     }
 }
 
+fn examine(to: &Collector) -> anyhow::Result<Vec<Check>> {
+    let mut checks = doctor::machine()?;
+    match to.collector {
+        Some(_) => checks.extend(doctor::collector(&to.link())?),
+        None => checks.push(Check::new(
+            "collector",
+            Verdict::Note,
+            "not checked; pass --collector, or in a pod ask in the container trainmeter-ship",
+        )),
+    }
+    Ok(checks)
+}
+
 fn main() -> ExitCode {
     match cli::parse().0 {
         Command::Run { options, .. } if options.sidecar => run::run(*options, Destination::default()),
@@ -59,6 +81,9 @@ fn main() -> ExitCode {
         Command::Ship { to, options } => {
             let link = to.link();
             cli::exit(delivery::ship(&options, async || Ok(link)))
+        }
+        Command::Doctor { to, json } => {
+            cli::exit(examine(&to).and_then(|checks| doctor::report(&checks, json)))
         }
         Command::Record(to) => cli::exit(recorder::record(async move || Ok(to.link()))),
         Command::Probe(options) => cli::exit(probe::serve(&options)),

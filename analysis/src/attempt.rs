@@ -3,7 +3,7 @@
 use crate::hardware::Host;
 use crate::output::OutputLog;
 use crate::result::Status;
-use trainmeter_proto::{Exit, Machine, Record, Source, Start, StoredBatch, names};
+use trainmeter_proto::{Exit, Fate, Machine, Observed, Record, Source, Start, StoredBatch, names};
 
 /// A smaller difference between two clocks may be the network's delay.
 const LEAST_SKEW_NS: i64 = 500_000_000;
@@ -25,6 +25,8 @@ pub struct Attempt {
     /// When the collector last received anything of it.
     pub received_s: f64,
     pub exit: Option<(f64, Exit)>,
+    /// What the cluster said of it.
+    pub observed: Observed,
     pub machine: Option<Machine>,
     pub host: Host,
     pub output: OutputLog,
@@ -44,6 +46,7 @@ impl Attempt {
             heard_s: 0.0,
             received_s: 0.0,
             exit: None,
+            observed: Observed::default(),
             machine: None,
             host: Host::default(),
             output: OutputLog::default(),
@@ -67,6 +70,10 @@ impl Attempt {
         if self.start.sample_interval_s > 0.0 { self.start.sample_interval_s } else { 1.0 }
     }
 
+    pub fn exit_code(&self) -> Option<i32> {
+        self.exit.as_ref()?.1.code.or(self.observed.exit_code)
+    }
+
     /// How it ended, if it has.
     pub fn verdict(&self) -> Option<(Status, &'static str)> {
         let (ended_s, exit) = self.exit.as_ref()?;
@@ -74,6 +81,13 @@ impl Attempt {
         let died_of_kill = exit.code.is_none_or(|code| code == 128 + SIGKILL);
         let just_before = |at_s: f64| at_s > ended_s - OOM_AFTERMATH_S;
         let killed_for_memory = died_of_kill && self.host.last_oom_kill_s.is_some_and(just_before);
+        match self.observed.fate() {
+            Fate::Unspecified => {}
+            Fate::OomKilled => return Some((Status::Failed, "oom_killed")),
+            Fate::Evicted => return Some((Status::Preempted, "evicted")),
+            Fate::Preempted => return Some((Status::Preempted, "preempted")),
+            Fate::Suspended => return Some((Status::Preempted, "suspended")),
+        }
         Some(match exit.code {
             None if self.start.saved_log => (Status::Unknown, "log_ended"),
             None if exit.unseen => (Status::Lost, "went_silent"),

@@ -56,11 +56,10 @@ pub fn decide(attempts: &[Attempt], now: Now) -> Ending {
         None if attempts.is_empty() => (Status::Unknown, None),
         None => (Status::Running, None),
     };
-    let exit = worst.and_then(|attempt| attempt.exit.as_ref()).filter(|_| ended && status != Status::Lost);
     Ending {
         status,
         reason,
-        exit_code: exit.and_then(|(_, exit)| exit.code),
+        exit_code: worst.and_then(|attempt| attempt.exit_code()).filter(|_| ended && status != Status::Lost),
         last_s: if by_lead { leads_ended_s } else { last_of(&latest) },
         by_lead,
         agents_seen: latest.len() as u32,

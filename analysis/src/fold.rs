@@ -1,10 +1,12 @@
 //! Takes a run's batches and hands each record, once and in order, to the part that digests it.
 
+use crate::attachments::Attachments;
 use crate::attempt::Attempt;
 use crate::hardware::Gpus;
 use crate::progress::{Progress, StepRow};
 use crate::result::{GapResult, timestamp};
 use crate::sequence::Sequencer;
+use prost::Message;
 use std::collections::BTreeMap;
 use trainmeter_proto::{Kind, Record, Sample, StoredBatch};
 
@@ -48,7 +50,7 @@ pub(crate) struct Digest {
     pub gpus: Gpus,
     pub progress: Progress,
     pub gaps: Vec<GapResult>,
-    pub attachments: Vec<(usize, trainmeter_proto::Attachment)>,
+    pub attachments: Attachments,
     pub records: u64,
     /// When the lead succeeded, unless it has started again since.
     lead_ended_s: Option<f64>,
@@ -73,6 +75,10 @@ impl Fold {
             attempts.push(attempt);
             attempts.len() - 1
         });
+        if let Some(observed) = &stored.observed {
+            // Decoding one message over another merges them.
+            let _ = attempts[index].observed.merge(&observed.encode_to_vec()[..]);
+        }
         let received_s = &mut attempts[index].received_s;
         *received_s = received_s.max(stored.received_unix_ns as f64 / 1e9);
 
@@ -167,7 +173,11 @@ impl Digest {
                     self.halve_longest_outputs();
                 }
             }
-            Some(Kind::Attachment(attachment)) => self.attachments.push((index, attachment)),
+            Some(Kind::Attachment(attachment)) => {
+                if let Err(reason) = self.attachments.push(&attempt.member, attachment) {
+                    self.add_gap(index, "files", (at_s, at_s), reason);
+                }
+            }
             Some(Kind::Machine(machine)) => attempt.machine = Some(machine),
             Some(Kind::GpuSample(_) | Kind::HostSample(_) | Kind::RdmaSample(_)) if is_after_the_run => {}
             Some(Kind::GpuInventory(inventory)) => self.gpus.describe(inventory, attempt),

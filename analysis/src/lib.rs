@@ -4,6 +4,7 @@
 //! Feed stored batches to a [`Fold`]. It passes each table row to a sink as it
 //! goes, keeps a bounded digest, and at the end gives a [`Run`].
 
+mod attachments;
 mod attempt;
 pub mod columns;
 mod efficiency;

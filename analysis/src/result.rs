@@ -67,6 +67,10 @@ impl std::fmt::Display for Status {
 pub struct AttemptResult {
     pub member: String,
     pub node: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
     pub started_at: Option<String>,
     pub ended_at: Option<String>,
     pub exit_code: Option<i32>,

@@ -9,7 +9,6 @@ use crate::{efficiency, summary};
 use serde_json::{Map, Value, json};
 use std::collections::BTreeMap;
 use std::time::Duration;
-use trainmeter_proto::{json as lenient, names};
 
 /// All that a result depends on besides the records: whether silence has lasted too long.
 #[derive(Clone, Copy)]
@@ -56,7 +55,8 @@ impl Fold {
         }
         findings.extend(gpus.iter().filter(|gpu| !gpu.xids.is_empty()).map(xid_finding));
         let mut metrics = report.metrics;
-        add_attachments(&digest, &mut metrics, &mut files);
+        metrics.append(&mut digest.attachments.metrics);
+        files.append(&mut digest.attachments.files);
 
         let has_ended = ending.status != Status::Running;
         if span.is_none() {
@@ -150,6 +150,8 @@ fn attempt_results(
         let mut result = AttemptResult {
             member: attempt.member.clone(),
             node: attempt.source.node.clone(),
+            pod: attempt.source.pod.as_ref().map(|pod| pod.name.clone()),
+            image: container(attempt)["image"].as_str().map(str::to_owned),
             started_at: timestamp(attempt.started_s),
             ..AttemptResult::default()
         };
@@ -166,7 +168,7 @@ fn attempt_results(
         }
         results.push(AttemptResult {
             ended_at: exit.and_then(|(at_s, _)| timestamp(*at_s)),
-            exit_code: exit.and_then(|(_, exit)| exit.code),
+            exit_code: attempt.exit_code(),
             end_reason: attempt.verdict().map(|(_, reason)| reason.into()),
             output_bytes,
             output_bytes_kept: Some(kept),
@@ -212,15 +214,24 @@ fn config_files(digest: &Digest, in_order: &[&Attempt]) -> BTreeMap<String, Vec<
         })
     });
     let hardware = json!({"hosts": hosts, "gpus": digest.gpus.inventory()});
-    [file("command", commands), file("software", software), file("hardware", hardware)].into()
+    let mut files =
+        BTreeMap::from([file("command", commands), file("software", software), file("hardware", hardware)]);
+    if in_order.iter().any(|attempt| attempt.source.pod.is_some()) {
+        files.extend([file("pods", per_attempt(&|attempt| {
+            let pod = attempt.source.pod.clone().unwrap_or_default();
+            json!({"namespace": pod.namespace, "name": pod.name, "uid": pod.uid, "container": container(attempt)})
+        }))]);
+    }
+    let manifest = in_order
+        .iter()
+        .rev()
+        .find_map(|attempt| serde_json::from_str(&attempt.observed.job_manifest_json).ok());
+    files.extend(manifest.map(|manifest| file("job", manifest)));
+    files
 }
 
-fn add_attachments(digest: &Digest, metrics: &mut Map<String, Value>, files: &mut BTreeMap<String, Vec<u8>>) {
-    for (index, attachment) in &digest.attachments {
-        metrics.extend(lenient::object(&attachment.data).unwrap_or_default());
-        let (member, name) = (&digest.attempts[*index].member, names::stem(&attachment.name, "file"));
-        files.insert(format!("result/{member}.{name}"), attachment.data.clone());
-    }
+fn container(attempt: &Attempt) -> Value {
+    serde_json::from_str(&attempt.start.container_json).unwrap_or_default()
 }
 
 fn xid_finding(gpu: &GpuResult) -> Finding {

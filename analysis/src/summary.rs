@@ -80,6 +80,7 @@ fn headline(result: &RunResult) -> String {
         Status::Unknown => "(a saved log; how the job ended is not known)".into(),
         Status::Running => "has been running".into(),
         Status::Lost => "was lost".into(),
+        Status::Preempted => "was stopped by the cluster".into(),
         status => status.to_string(),
     };
     format!("{} {status}{took}{details}", result.id)

@@ -26,7 +26,7 @@ fn run(steps: impl IntoIterator<Item = Step>, times_s: impl IntoIterator<Item = 
     let records = kinds.into_iter().zip(1..).map(record).collect();
     let batch = Some(Batch { source: Some(Source::default()), records, ..Batch::default() });
     let mut fold = Fold::default();
-    fold.push(StoredBatch { batch, received_unix_ns: 0 }, &mut |_| {});
+    fold.push(StoredBatch { batch, ..StoredBatch::default() }, &mut |_| {});
     fold.finish("simulated", Now { unix_s: 0.0, lease: Duration::MAX }, &mut |_| {}).result
 }
 

@@ -15,6 +15,7 @@ use trainmeter_collector::archive;
 use trainmeter_collector::ingest::Settings;
 use trainmeter_collector::server::{Listener, Service, Tls};
 use trainmeter_collector::store::{Location, Store};
+use trainmeter_kubernetes::cluster::{Cluster, TokenReview};
 use trainmeter_proto::limits;
 
 #[derive(clap::Args)]
@@ -32,6 +33,9 @@ pub struct Collect {
     /// Copy each run to this store when it has ended
     #[arg(long, value_name = "STORE")]
     archive_to: Option<Location>,
+    /// Ask Kubernetes which job each pod is of, for its manifest, and why it was stopped
+    #[arg(long)]
+    kubernetes: bool,
     /// The longest wait for the store after SIGTERM
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = cli::duration)]
     drain_timeout: Duration,
@@ -42,6 +46,9 @@ pub struct Collect {
     /// Admit only these bearer tokens: one on each line, perhaps followed by its namespace
     #[arg(long, value_name = "FILE", help_heading = "Access")]
     token_file: Option<PathBuf>,
+    /// Also admit Kubernetes service-account tokens for the audience `trainmeter`, each to its namespace
+    #[arg(long, help_heading = "Access")]
+    token_review: bool,
     /// Serve TLS with this PEM certificate chain
     #[arg(long, value_name = "FILE", requires = "tls_key", help_heading = "Access")]
     tls_cert: Option<PathBuf>,
@@ -79,7 +86,9 @@ impl Collect {
     pub async fn run(self) -> Result<()> {
         let exposed =
             [Some(self.listen), self.http].into_iter().flatten().find(|address| !address.ip().is_loopback());
-        if let Some(address) = exposed.filter(|_| self.token_file.is_none() && !self.insecure) {
+        if let Some(address) =
+            exposed.filter(|_| self.token_file.is_none() && !self.token_review && !self.insecure)
+        {
             cli::refuse(&format!(
                 "anyone who reaches {address} could write runs and read results; add --token-file, or on a network that you trust, --insecure"
             ));
@@ -97,6 +106,15 @@ impl Collect {
         if let Some(path) = self.token_file.clone() {
             gate.0.push(Arc::new(TokenFile::open(path)?));
         }
+        let cluster =
+            if self.kubernetes || self.token_review { Some(Cluster::connect().await?) } else { None };
+        gate.0.extend(
+            cluster
+                .clone()
+                .filter(|_| self.token_review)
+                .map(|cluster| Arc::new(TokenReview::new(cluster)) as _),
+        );
+        let jobs = cluster.filter(|_| self.kubernetes).map(|cluster| cluster as _);
         let tls = self
             .tls_cert
             .clone()
@@ -116,10 +134,9 @@ impl Collect {
             None => None,
         };
         http.iter().for_each(|http| tracing::info!("serving HTTP on {}", http.address));
-        let with = store.credentials.map_or(String::new(), |credentials| format!(" with {credentials}"));
-        tracing::info!("writing to {store}{with}; listening on {}", grpc.address);
+        tracing::info!("writing to {store}{}; listening on {}", store.with_credentials(), grpc.address);
         let settings = Settings { lease: self.lease.lease, most_agents: self.max_agents, is_embedded: false };
-        Ok(Service { store, settings, gate, grpc, http, archive, drain_timeout: self.drain_timeout })
+        Ok(Service { store, settings, gate, jobs, grpc, http, archive, drain_timeout: self.drain_timeout })
     }
 
     /// An archive that is away must not keep agents from being heard.

@@ -35,6 +35,18 @@ impl StoreFlags {
         Store::open(&self.store, self.credentials.instance_credentials, Access::Read).await
     }
 
+    /// Whether it can be written, and with which credentials.
+    pub async fn examine(&self) -> Result<String> {
+        let new_folder = matches!(&self.store, Location::Directory(path) if !path.exists());
+        let store = self.for_writing().await?;
+        if let (Location::Directory(path), true) = (&self.store, new_folder) {
+            // Only while they are empty.
+            let _ = [".trainmeter/checks", ".trainmeter", ""]
+                .map(|folder| std::fs::remove_dir(path.join(folder)));
+        }
+        Ok(format!("{store} can be written{}", store.with_credentials()))
+    }
+
     pub async fn for_writing(&self) -> Result<Store> {
         let store = Store::open(&self.store, self.credentials.instance_credentials, Access::Write).await?;
         store.check_writable().await?;
@@ -45,7 +57,7 @@ impl StoreFlags {
 #[derive(Args)]
 pub struct Target {
     #[command(flatten)]
-    store: StoreFlags,
+    pub store: StoreFlags,
     /// Send records to this collector and not to a store, such as http://collector:7447; commas separate replicas
     #[arg(long, value_name = "URL", env = "TRAINMETER_COLLECTOR")]
     collector: Option<CollectorUrl>,
@@ -82,9 +94,13 @@ impl Target {
         }
     }
 
+    pub fn remote(&self) -> Option<Link> {
+        self.collector.clone().map(|url| Link::Remote(url, self.pass.clone()))
+    }
+
     pub async fn link(&self) -> Result<Link> {
-        if let Some(url) = &self.collector {
-            return Ok(Link::Remote(url.clone(), self.pass.clone()));
+        if let Some(link) = self.remote() {
+            return Ok(link);
         }
         let store = self.store.for_writing().await?;
         Ok(Link::Embedded(server::embed(store.clone()), store.to_string()))

@@ -3,6 +3,8 @@
 mod archive;
 mod collect;
 mod destination;
+mod doctor;
+mod kubernetes;
 mod parse;
 mod read;
 mod remove;
@@ -35,6 +37,12 @@ enum Command {
     Parse(Box<parse::Parse>),
     /// Receive records from agents and write them to a store
     Collector(collect::Collect),
+    /// Add the agent to the jobs in a file of Kubernetes manifests
+    Inject(kubernetes::Inject),
+    /// Add the agent to labelled pods as Kubernetes creates them
+    Webhook(kubernetes::Webhook),
+    /// Say what is visible and reachable from here, or what would be measured of a job
+    Doctor(doctor::Doctor),
     /// Copy runs that have ended to another store
     Archive(archive::Archive),
     /// Check every file of a store's runs
@@ -67,6 +75,12 @@ fn main() -> ExitCode {
         Command::Show(show) => block_on(show.run()),
         Command::Parse(parse) => block_on(parse.run()),
         Command::Collector(collect) => block_on(collect.run()),
+        Command::Inject(inject) => block_on(inject.run()),
+        Command::Webhook(webhook) => block_on(webhook.run()),
+        Command::Doctor(mut doctor) => {
+            doctor.target = doctor.target.settle(&matches);
+            block_on(doctor.run())
+        }
         Command::Archive(archive) => block_on(archive.run()),
         Command::Verify(verify) => block_on(verify.run()),
         Command::Rebuild(rebuild) => block_on(rebuild.run()),

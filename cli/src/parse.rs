@@ -65,7 +65,7 @@ impl Parse {
 fn fold(batches: impl Iterator<Item = Result<Batch>>, id: &str) -> Result<RunResult> {
     let mut fold = Fold::default();
     for batch in batches {
-        let stored = StoredBatch { batch: Some(batch?), received_unix_ns: 0 };
+        let stored = StoredBatch { batch: Some(batch?), ..StoredBatch::default() };
         fold.push(stored, &mut |_| {});
     }
     let now = Now { unix_s: 0.0, lease: DEFAULT_LEASE };
@@ -76,7 +76,7 @@ async fn keep(batches: impl Iterator<Item = Result<Batch>>, store: Store) -> Res
     let collector = Collector::new(store, Settings::EMBEDDED);
     let mut id = String::new();
     for batch in batches {
-        let ack = collector.submit(batch?, &Default::default()).await?.await?;
+        let ack = collector.submit(StoredBatch::of(batch?), &Default::default()).await?.await?;
         if !ack.warning.is_empty() {
             user::warn_once(Topic::Identity, &ack.warning);
         }

@@ -12,7 +12,7 @@ use trainmeter_analysis::columns;
 use trainmeter_collector::ingest::{Collector, Settings};
 use trainmeter_collector::store::{Access, Location, Store};
 use trainmeter_collector::{DEFAULT_LEASE, archive, catalog};
-use trainmeter_proto::{Batch, Exit, Kind, Metric, Record, Sample, Source, Start, Step};
+use trainmeter_proto::{Batch, Exit, Kind, Metric, Record, Sample, Source, Start, Step, StoredBatch};
 
 const SECONDS_IN_A_BATCH: u64 = 60;
 
@@ -88,7 +88,9 @@ async fn one_run(hours: u64) -> Result<String> {
         };
         let records = observations.into_iter().zip(&mut sequences).map(record).collect();
         let source = Some(Source { run_key: "it".into(), ..Source::default() });
-        collector.submit(Batch { source, records, urgent, sent_unix_ns: 0 }, &Default::default()).await
+        collector
+            .submit(StoredBatch::of(Batch { source, records, urgent, sent_unix_ns: 0 }), &Default::default())
+            .await
     };
     send(vec![(0, Kind::Start(Start::default()))], true).await?.await?;
     let (mut random, end) = (fastrand::Rng::with_seed(1), hours * 3600);

@@ -10,6 +10,7 @@ pub mod catalog;
 mod derive;
 mod folder;
 pub mod ingest;
+pub mod jobs;
 mod records;
 pub mod server;
 pub mod store;

@@ -38,7 +38,9 @@ async fn write_run(store: &Store, segments: u64, each: u64, is_lost: impl Fn(u64
         let sequences =
             ((segment * each).max(1)..=(segment + 1) * each).filter(|&sequence| !is_lost(sequence));
         let batch = Some(batch(sequences.map(|sequence| (sequence, kind(sequence)))));
-        records::write(store, ID, vec![StoredBatch { batch, received_unix_ns: 1 }], false).await.unwrap();
+        records::write(store, ID, vec![StoredBatch { batch, received_unix_ns: 1, observed: None }], false)
+            .await
+            .unwrap();
     }
 }
 
@@ -114,7 +116,7 @@ async fn a_store_that_lags_stops_the_intake_and_nothing_is_acknowledged_before_i
     let mebibyte = |sequence| {
         let output = Kind::Output(Output { data: vec![0; (1 << 20) - 1000], ..Output::default() });
         tokio::task::unconstrained(
-            collector.submit(Batch { urgent: true, ..batch([(sequence, output)]) }, &caller),
+            collector.submit(StoredBatch::of(Batch { urgent: true, ..batch([(sequence, output)]) }), &caller),
         )
     };
     mebibyte(1).await.unwrap().await.unwrap();

@@ -38,6 +38,13 @@ impl Record {
     }
 }
 
+impl StoredBatch {
+    /// A batch that has just arrived.
+    pub fn of(batch: Batch) -> Self {
+        Self { batch: Some(batch), received_unix_ns: now_unix_ns(), observed: None }
+    }
+}
+
 impl Sample {
     pub fn of(subject: impl Into<String>) -> Self {
         Self { subject: subject.into(), ..Self::default() }

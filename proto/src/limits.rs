@@ -54,6 +54,11 @@ pub fn check_batch(batch: &Batch) -> Result<&Source, String> {
     let source = batch.source.as_ref().ok_or("a batch needs a source")?;
     names::check_run_key(&source.run_key)?;
     [&source.run_name, &source.role, &source.node].into_iter().try_for_each(|name| check_name(name))?;
+    source
+        .pod
+        .iter()
+        .flat_map(|pod| [&pod.namespace, &pod.name, &pod.uid, &pod.container])
+        .try_for_each(|name| check_name(name))?;
     if batch.records.is_empty() || batch.records.iter().any(|record| record.sequence == 0) {
         return Err("a batch needs records, numbered from 1".into());
     }

@@ -10,6 +10,7 @@ the setup and the faults and their times, but not where the scheduler has got to
 import argparse
 import contextlib
 import datetime
+import glob
 import io
 import json
 import os
@@ -100,9 +101,12 @@ class Round:
         ]
 
         def begun():
-            return {path.parent for path in self.folder.glob("spool/*/*.spool-v1") if path.stat().st_size > 500}
+            return {os.path.dirname(path) for path in self.segments() if os.path.getsize(path) > 500}
 
         wait_for(lambda: len(begun()) == count, "the first records")
+
+    def segments(self):
+        return glob.glob(f"{self.folder}/spool/*/*.spool-v1")
 
     def fill(self, name, seconds):
         with contextlib.suppress(OSError), (self.folder / name / "ballast").open("ab", buffering=0) as ballast:
@@ -173,7 +177,7 @@ class Round:
             self.assertIn(agent.returncode, [0, -9] if "kill agent" in self.done else [0], "the job was harmed")
         if not self.has_sidecar:
             self.call(AGENT, "ship", "--spool", "spool", *self.to)
-        wait_for(lambda: not list(self.folder.glob("spool/*/*.spool-v1")), "the spool to drain")
+        wait_for(lambda: not self.segments(), "the spool to drain")
 
         def is_closed():
             paths = self.paths()

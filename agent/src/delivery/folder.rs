@@ -71,6 +71,19 @@ impl Folder {
         paths
     }
 
+    /// In the other attempts' folders.
+    pub fn neighbours_bytes(&self) -> u64 {
+        let others = Self::all_in(self.0.parent().unwrap_or(&self.0))
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|other| other != self);
+        others
+            .flat_map(|other| other.segments())
+            .filter_map(|path| fs::metadata(path).ok())
+            .map(|file| file.len())
+            .sum()
+    }
+
     pub fn has_newer_format(&self) -> bool {
         let is_newer = |extension: &str| extension.starts_with("spool-v") && extension != segment::EXTENSION;
         self.files()

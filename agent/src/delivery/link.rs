@@ -95,6 +95,15 @@ impl Link {
         Ok((endpoint.connect_lazy(), pass.authorization()?))
     }
 
+    pub(crate) fn each_replica(&self) -> impl Iterator<Item = Self> {
+        (0..self.replicas()).map(move |index| match self {
+            Self::Remote(CollectorUrl(replicas), pass) => {
+                Self::Remote(CollectorUrl(vec![replicas[index].clone()]), pass.clone())
+            }
+            embedded => embedded.clone(),
+        })
+    }
+
     pub(super) fn replicas(&self) -> usize {
         match self {
             Self::Embedded(..) => 1,
@@ -130,6 +139,12 @@ fn replica(text: &str) -> Option<String> {
     let url =
         format!("{scheme}://{}:{}", url.host_str().filter(|_| is_bare)?, url.port().unwrap_or(DEFAULT_PORT));
     Endpoint::from_shared(url.clone()).ok().map(|_| url)
+}
+
+impl CollectorUrl {
+    pub fn ports(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().filter_map(|url| url.rsplit(':').next())
+    }
 }
 
 impl FromStr for CollectorUrl {

@@ -17,8 +17,8 @@ mod tests;
 pub(crate) use folder::Folder;
 pub use link::{CollectorUrl, Link, Pass};
 pub use ship::{ShipOptions, ship};
-pub(crate) use shipper::Shipper;
-pub(crate) use spool::Spool;
+pub(crate) use shipper::{Shipper, knock};
+pub(crate) use spool::{Sharing, Spool};
 
 /// The same few threads on a laptop as on a 192-core node.
 pub(crate) fn runtime() -> std::io::Result<tokio::runtime::Runtime> {

@@ -14,6 +14,8 @@ use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{Instant, sleep};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// A shipper that has just been killed holds its lock a moment longer.
+const TIME_TO_DIE: Duration = Duration::from_secs(1);
 /// A sidecar tries a refused spool again this rarely, in case the collector or the token has changed.
 const REFUSAL_PAUSE: Duration = Duration::from_secs(60);
 
@@ -71,6 +73,9 @@ async fn drain(options: &ShipOptions, connect: impl AsyncFnOnce() -> Result<Link
     let root = options.spool.display();
     let mut folders = Folder::all_in(&options.spool).with_context(|| format!("cannot read {root}"))?;
     folders.retain(|folder| !folder.segments().is_empty() || folder.has_newer_format());
+    if folders.iter().any(Folder::is_being_shipped) {
+        sleep(TIME_TO_DIE).await;
+    }
     for folder in folders.extract_if(.., |folder| folder.is_being_shipped()) {
         user::say(&format!("{} is being delivered by another process", folder.0.display()));
     }

@@ -29,6 +29,7 @@ const SMALLEST_BATCH_BYTES: u64 = 16 << 10;
 const MOST_BATCHES_IN_FLIGHT: usize = 32;
 /// A collector that answers pings but stores nothing is given up after this.
 const ACK_TIMEOUT: Duration = Duration::from_secs(60);
+const KNOCK_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
 /// While the job's exit waits for us.
@@ -61,6 +62,16 @@ struct Sent {
 struct Connection(CollectorClient<Channel>, Option<AsciiMetadataValue>);
 
 impl Connection {
+    fn open(link: &Link, turn: usize) -> Result<Self, Status> {
+        let (channel, authorization) =
+            link.open(turn).map_err(|error| Status::unauthenticated(format!("{error:#}")))?;
+        let mut client = CollectorClient::new(channel).max_decoding_message_size(LARGEST_RESULT_BYTES);
+        if matches!(link, Link::Remote(..)) {
+            client = client.send_compressed(CompressionEncoding::Zstd);
+        }
+        Ok(Self(client, authorization))
+    }
+
     fn request<T>(&self, message: T) -> Request<T> {
         let mut request = Request::new(message);
         if let Some(authorization) = &self.1 {
@@ -72,6 +83,16 @@ impl Connection {
 
 fn too_slow<T>(_: T) -> Status {
     Status::deadline_exceeded("no answer in time")
+}
+
+/// Opens a stream and sends nothing.
+pub async fn knock(link: &Link) -> anyhow::Result<()> {
+    let knocked = async {
+        let mut connection = Connection::open(link, 0)?;
+        let request = connection.request(tokio_stream::empty());
+        timeout(KNOCK_TIMEOUT, connection.0.stream(request)).await.map_err(too_slow)?
+    };
+    knocked.await.map(drop).map_err(|status| anyhow::anyhow!(root_cause(&status)))
 }
 
 impl Shipper {
@@ -174,13 +195,7 @@ impl Shipper {
     async fn try_once(&mut self) -> Result<String, Status> {
         self.in_flight.clear();
         self.backlog.rewind();
-        let (channel, authorization) =
-            self.link.open(self.turn).map_err(|error| Status::unauthenticated(format!("{error:#}")))?;
-        let mut client = CollectorClient::new(channel).max_decoding_message_size(LARGEST_RESULT_BYTES);
-        if matches!(self.link, Link::Remote(..)) {
-            client = client.send_compressed(CompressionEncoding::Zstd);
-        }
-        let mut connection = Connection(client, authorization);
+        let mut connection = Connection::open(&self.link, self.turn)?;
         if !self.backlog.is_delivered() {
             self.stream(&mut connection).await?;
         }

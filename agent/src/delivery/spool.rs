@@ -23,6 +23,14 @@ const RECOVERED_SHARE: f64 = 0.9;
 /// How often a growing gap is recorded, and a sidecar's progress is looked at.
 const CHORE_INTERVAL_NS: i64 = 1_000_000_000;
 
+#[derive(Clone, Copy, Default)]
+pub struct Sharing {
+    /// Then nothing in this process reads the backlog.
+    pub has_sidecar: bool,
+    /// With the other attempts' folders, as in a pod's volume, which must never outgrow its limit.
+    pub shares_capacity: bool,
+}
+
 /// Shared by the recorder's threads.
 pub struct Spool {
     pub backlog: Arc<Backlog>,
@@ -34,6 +42,8 @@ struct Writer {
     source: Source,
     capacity_bytes: u64,
     has_sidecar: bool,
+    /// What other attempts hold, if that counts.
+    others_bytes: Option<u64>,
     next_sequence: u64,
     current: Option<(Arc<Segment>, u64)>,
     lock: Option<File>,
@@ -43,12 +53,13 @@ struct Writer {
 }
 
 impl Spool {
-    /// With a sidecar, nothing in this process reads the backlog.
-    pub fn open(folder: Folder, source: Source, capacity_bytes: u64, has_sidecar: bool) -> Self {
+    pub fn open(folder: Folder, source: Source, capacity_bytes: u64, sharing: Sharing) -> Self {
+        let Sharing { has_sidecar, shares_capacity } = sharing;
         let writer = Writer {
             source,
             capacity_bytes,
             has_sidecar,
+            others_bytes: shares_capacity.then_some(0),
             next_sequence: 1,
             current: None,
             lock: None,
@@ -92,8 +103,10 @@ impl Spool {
         if chores_are_due {
             writer.next_chores_ns = now_ns + CHORE_INTERVAL_NS;
             writer.hand_over(&self.backlog);
+            writer.others_bytes = writer.others_bytes.map(|_| self.backlog.folder.neighbours_bytes());
         }
         let (disk_bytes, memory_bytes) = self.backlog.held_bytes();
+        let disk_bytes = disk_bytes + writer.others_bytes.unwrap_or(0);
         let (mut held_bytes, capacity_bytes) = match memory_bytes {
             0 => (disk_bytes, writer.capacity_bytes),
             _ => (memory_bytes, writer.capacity_bytes.saturating_sub(disk_bytes).min(MOST_MEMORY_BYTES)),

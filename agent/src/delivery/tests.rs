@@ -1,7 +1,7 @@
 //! The spool against a model of it, and against damage at every byte.
 
 use super::backlog::{Backlog, Receipt};
-use super::{Folder, Spool};
+use super::{Folder, Sharing, Spool};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use std::collections::{BTreeMap, VecDeque};
@@ -15,7 +15,7 @@ const HEARTBEAT: Kind = Kind::Heartbeat(Heartbeat {});
 
 fn open(root: &Path, instance: u64, has_sidecar: bool) -> Spool {
     let source = Source { run_key: "it".into(), instance, ..Source::default() };
-    Spool::open(Folder::of(root, 0), source, CAPACITY_BYTES, has_sidecar)
+    Spool::open(Folder::of(root, 0), source, CAPACITY_BYTES, Sharing { has_sidecar, shares_capacity: false })
 }
 
 fn foreign(root: &Path) -> Arc<Backlog> {
@@ -226,4 +226,17 @@ fn a_spool_whose_writer_is_gone_is_given_an_end() {
     backlog.refresh();
     let kinds = Vec::from_iter(drain(&backlog).iter().filter_map(Record::kind));
     assert!(matches!(&kinds[..], [Kind::Gap(_), Kind::Exit(exit)] if exit.unseen));
+}
+
+#[test]
+fn a_pods_attempts_share_one_capacity() {
+    let root = tempfile::tempdir().unwrap();
+    for attempt in 0..8 {
+        let sharing = Sharing { has_sidecar: true, shares_capacity: true };
+        let spool = Spool::open(Folder::of(root.path(), attempt), Source::default(), CAPACITY_BYTES, sharing);
+        spool.record_all((0..5000).map(|tick| (tick, HEARTBEAT)));
+    }
+    assert!(
+        (CAPACITY_BYTES - 512..CAPACITY_BYTES + 512).contains(&Folder::of(root.path(), 9).neighbours_bytes())
+    );
 }

@@ -70,3 +70,14 @@ pub fn say_what_is_left(spool: &Spool, has_sidecar: bool) {
         _ => "the records that were not delivered are lost".into(),
     });
 }
+
+/// Kubernetes shows it in the container's status. A message of the job's own is left as it is.
+pub fn leave_termination_message(path: &str, summary: Option<&str>) {
+    // The headline and the first rate. A pod's containers share 12 KB.
+    let lines = summary.unwrap_or("no result had come back when the job ended").lines().take(2);
+    let message =
+        Vec::from_iter(lines.map(|line| Vec::from_iter(line.split_whitespace()).join(" "))).join("; ");
+    if std::fs::metadata(path).is_ok_and(|file| file.len() == 0) {
+        let _ = std::fs::write(path, format!("trainmeter: {message:.500}"));
+    }
+}

@@ -1,18 +1,19 @@
 //! The recorder: turns what the supervisor, the events file, the host and the
 //! probe say into records, and sees them delivered.
 
+pub(crate) mod collect;
 mod departure;
 mod events;
 pub(crate) mod follow;
 mod output;
-pub(crate) mod redact;
+pub mod redact;
 pub(crate) mod result_file;
 mod saved_log;
 mod tail;
 
 pub use saved_log::SavedLog;
 
-use crate::delivery::{self, Folder, Link, Spool};
+use crate::delivery::{self, Folder, Link, Sharing, Spool};
 use crate::logs::{Observation, Reader};
 use crate::run::{Briefing, random_id};
 use crate::stop::{Stop, Woken};
@@ -20,14 +21,13 @@ use crate::user;
 use crate::{gpu, host};
 use anyhow::bail;
 use output::OutputKeeper;
-use prost::Message;
 use std::io::{self, BufReader, Read};
 use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 use tokio::sync::oneshot;
-use trainmeter_proto::{Exit, FactKind, Gap, Heartbeat, Kind, Source, Start, fact, limits};
+use trainmeter_proto::{Exit, FactKind, Gap, Heartbeat, Kind, Pod, Source, Start, fact};
 use trainmeter_supervisor::feed::Frame;
 use trainmeter_supervisor::{monotonic_ns, temp_folders};
 
@@ -52,7 +52,9 @@ pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'stat
     let options = &briefing.options;
 
     let folder = Folder::of(&options.spool().unwrap_or_else(|| temp_folders().remove(0)), briefing.attempt);
-    let spool = Arc::new(Spool::open(folder, source(&briefing), options.spool_size, options.sidecar));
+    let source = source(&briefing);
+    let sharing = Sharing { has_sidecar: options.sidecar, shares_capacity: source.pod.is_some() };
+    let spool = Arc::new(Spool::open(folder, source, options.spool_size, sharing));
     spool.record(started_ns, Kind::Start(start(&briefing)));
     if let Some(from_ns) = unheard_since_ns {
         let lost = gap("records", from_ns.max(started_ns), monotonic_ns(), "the recorder was restarted");
@@ -110,15 +112,22 @@ pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'stat
         let attached = result_file::read(path, briefing.result_file_before);
         spool.record_all(attached.map(|file| (ended_ns, Kind::Attachment(file))));
     }
+    if let Some(root) = &options.collect {
+        collect::gather(root.as_ref(), ended_ns, |kind| spool.record(ended_ns, kind));
+    }
     if exit.code.is_none() {
         events::remove_file();
     }
     spool.record(ended_ns, Kind::Exit(exit));
 
-    match delivery.join() {
-        Ok(Some(_)) if options.quiet => {}
-        Ok(Some(summary)) => user::say(&summary),
-        _ => departure::say_what_is_left(&spool, has_sidecar),
+    let summary = delivery.join().ok().flatten();
+    match &summary {
+        Some(_) if options.quiet => {}
+        Some(summary) => user::say(summary),
+        None => departure::say_what_is_left(&spool, has_sidecar),
+    }
+    if let Some(path) = &options.termination_log {
+        departure::leave_termination_message(path, summary.as_deref());
     }
     spool.backlog.folder.remove();
     Ok(())
@@ -137,7 +146,17 @@ fn source(briefing: &Briefing) -> Source {
     let identity = &briefing.identity;
     // In a pod the host name is the pod's; the downward API can supply the node's.
     let node = env::var("TRAINMETER_NODE").ok().filter(|node| !node.is_empty());
+    let variable = |name: &str| briefing.environment.get(name).cloned().unwrap_or_default();
+    let container: serde_json::Value =
+        serde_json::from_str(&variable("TRAINMETER_CONTAINER")).unwrap_or_default();
+    let pod = Pod {
+        namespace: variable("TRAINMETER_POD_NAMESPACE"),
+        name: variable("TRAINMETER_POD_NAME"),
+        uid: variable("TRAINMETER_POD_UID"),
+        container: container["name"].as_str().unwrap_or("").into(),
+    };
     Source {
+        pod: Some(pod).filter(|pod| !pod.uid.is_empty()),
         run_key: identity.run_key.clone(),
         run_name: identity.name.clone(),
         role: identity.role.clone(),
@@ -152,7 +171,7 @@ fn start(briefing: &Briefing) -> Start {
     let options = &briefing.options;
     let (command, environment) = redact::redact(&briefing.command, &briefing.environment);
     let working_directory = env::current_dir().unwrap_or_default();
-    let mut start = Start {
+    Start {
         command,
         environment,
         working_directory: working_directory.to_string_lossy().into_owned(),
@@ -161,20 +180,9 @@ fn start(briefing: &Briefing) -> Start {
         nested: briefing.identity.nested,
         sample_interval_s: options.interval.as_secs_f64(),
         max_output_bytes: options.max_output_bytes(),
+        container_json: briefing.environment.get("TRAINMETER_CONTAINER").cloned().unwrap_or_default(),
         ..options.description.start()
-    };
-    // The rest of it matters more than a huge command or environment.
-    if start.encoded_len() > limits::RECORD_BYTES / 2 {
-        start.command.truncate(64);
-        start.command.iter_mut().for_each(|word| word.truncate(word.floor_char_boundary(1024)));
-        start.environment = start
-            .environment
-            .into_iter()
-            .filter(|(name, value)| name.len() + value.len() < 256)
-            .take(1024)
-            .collect();
     }
-    start
 }
 
 /// Records the job's output until the job ends, and returns when and how it did.
@@ -237,7 +245,12 @@ fn read_feed(
                 break (monotonic_ns, exit);
             }
             // The supervisor was killed, and the job with it.
-            Ok(Frame::Hello { .. }) | Err(_) => break (monotonic_ns(), Exit::default()),
+            Ok(Frame::Hello { .. }) | Err(_) => {
+                let now_ns = monotonic_ns();
+                let from_ns = expected.map_or(now_ns, |(_, heard_ns)| heard_ns);
+                found.push((now_ns, gap("output", from_ns, now_ns, "the agent was killed with the job")));
+                break (now_ns, Exit::default());
+            }
         }
     };
     reader.finish(&mut found);

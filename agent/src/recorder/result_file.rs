@@ -30,7 +30,7 @@ pub fn read(path: &str, before_the_job: Option<Version>) -> Option<Attachment> {
     if let Err(problem) = json::object(&data) {
         warn(format!("is kept, but adds no metrics: {problem}"));
     }
-    Some(Attachment { name, data })
+    Some(Attachment { name, data, ..Attachment::default() })
 }
 
 fn read_if_new(path: &str, before_the_job: Option<Version>) -> anyhow::Result<Vec<u8>> {

@@ -7,7 +7,7 @@ pub use options::{Description, RunOptions};
 
 use crate::delivery::{CollectorUrl, Folder, Pass};
 use crate::host::Supervisor;
-use crate::recorder::{follow, result_file};
+use crate::recorder::{collect, follow, result_file};
 use crate::user::{self, Topic};
 use identity::Identity;
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,13 @@ use std::ffi::{OsStr, OsString};
 use std::process::{self, ExitCode};
 use std::{env, fs};
 use trainmeter_supervisor::{Plan, supervise};
+
+/// The static program in front of an injected agent moves these out of our loader's sight.
+const KEPT_FOR_THE_JOB: [(&str, &str); 3] = [
+    ("LD_PRELOAD", "TRAINMETER_JOB_LD_PRELOAD"),
+    ("LD_AUDIT", "TRAINMETER_JOB_LD_AUDIT"),
+    ("LD_DEBUG", "TRAINMETER_JOB_LD_DEBUG"),
+];
 
 /// Where records go: flags of the `record` command, and their twin variables for nested agents.
 #[derive(Default)]
@@ -65,16 +72,28 @@ pub(crate) fn random_id() -> u64 {
 /// Runs the job and returns its exit code.
 pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
     options.description.check();
+    if options.check_only {
+        return ExitCode::SUCCESS;
+    }
+    options.collect.iter().for_each(|root| collect::prepare(root.as_ref()));
     let job = std::mem::take(&mut options.command);
     let command: Vec<String> = job.iter().map(lossy).collect();
     let environment = env::vars_os().map(|(name, value)| (lossy(name), lossy(value)));
-    let environment = environment.collect();
+    let mut environment: BTreeMap<_, _> = environment.collect();
+    let mut variables = destination.variables;
+    for (name, kept_as) in KEPT_FOR_THE_JOB {
+        if let Some(value) = environment.remove(kept_as) {
+            environment.insert(name.into(), value);
+            variables.extend([(name, env::var_os(kept_as)), (kept_as, None)]);
+        }
+    }
     let identity = Identity::decide(&options, &command, &environment, random_id(), local_launcher);
     if let Some(warning) = &identity.warning {
         user::warn_once(Topic::Identity, warning);
     }
 
-    let mut variables = destination.variables;
+    variables
+        .extend(["TRAINMETER_COLLECT", "TRAINMETER_TERMINATION_LOG"].map(|ours_alone| (ours_alone, None)));
     variables.extend(identity.job_variables());
     if env::var_os("PYTHONUNBUFFERED").is_none() {
         variables.push(("PYTHONUNBUFFERED", Some("1".into())));
@@ -84,7 +103,7 @@ pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
         variables
             .extend([("TRAINMETER_SIDECAR", Some("1".into())), ("TRAINMETER_SPOOL", spool.map(Into::into))]);
     }
-    let helper = helper_argv(&options);
+    let helper = helper_argv(options.helper.as_deref());
     let mut recorder = helper.clone();
     recorder.push("record".into());
     recorder.extend(destination.recorder_args);
@@ -129,8 +148,8 @@ fn local_launcher(rank_variable: &str) -> Option<String> {
     }
 }
 
-fn helper_argv(options: &RunOptions) -> Vec<OsString> {
-    let configured = options.helper.iter().flat_map(|argv| argv.split_whitespace());
+pub(crate) fn helper_argv(configured: Option<&str>) -> Vec<OsString> {
+    let configured = configured.iter().flat_map(|argv| argv.split_whitespace());
     let configured: Vec<OsString> = configured.map(OsString::from).collect();
     if !configured.is_empty() {
         return configured;

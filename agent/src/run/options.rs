@@ -38,6 +38,12 @@ pub struct RunOptions {
     /// A JSON file that the job writes; it is kept, and its values join the result's metrics
     #[arg(long, value_name = "FILE", env = "TRAINMETER_RESULT_FILE", help_heading = "Recording")]
     pub result_file: Option<String>,
+    /// A folder whose output/ and result/ the job writes to; they are made for it, and kept with the run
+    #[arg(long, value_name = "DIR", env = "TRAINMETER_COLLECT", help_heading = "Recording")]
+    pub collect: Option<String>,
+    /// An empty file that gets the result's headline, as Kubernetes provides
+    #[arg(long, value_name = "FILE", env = "TRAINMETER_TERMINATION_LOG", help_heading = "Recording")]
+    pub termination_log: Option<String>,
     /// Also read throughput from the log files that match; may be repeated
     #[arg(long, value_name = "GLOB", env = "TRAINMETER_FOLLOW", help_heading = "Recording")]
     #[arg(value_parser = glob)]
@@ -76,6 +82,10 @@ pub struct RunOptions {
     /// The words that start the recorder and the probe [default: this program]
     #[arg(long, value_name = "ARGV", env = "TRAINMETER_HELPER", help_heading = "Recording")]
     pub helper: Option<String>,
+
+    /// Exit once the flags are found valid
+    #[arg(long, hide = true)]
+    pub check_only: bool,
 
     /// The job
     #[arg(required = true, trailing_var_arg = true)]

@@ -213,8 +213,8 @@ impl Seen {
         if line.arrived_s.is_some() && (step.elapsed_s.is_some() || is_running_step_time || stamp_s.is_some())
         {
             let (timer, timeline) = &mut self.arrival;
-            let timed = timer.time(interval, &line, line.arrived_s, self.slot);
-            note_and_keep(timeline, clocked(timed, &line, true));
+            let timed = clocked(timer.time(interval, &line, line.arrived_s, self.slot), &line, true);
+            if self.is_exact { keep(timeline, timed) } else { note_and_keep(timeline, timed) }
         }
 
         if !begins_segment {

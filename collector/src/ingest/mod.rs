@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{OnceCell, Semaphore, watch};
 use trainmeter_analysis::RunResult;
-use trainmeter_proto::{Ack, Batch, StoredBatch, limits, names, now_unix_ns};
+use trainmeter_proto::{Ack, StoredBatch, limits, names};
 
 /// Batches that wait for the store. Past this, streams are not read.
 const MOST_WAITING_BYTES: usize = 64 << 20;
@@ -80,11 +80,11 @@ impl Collector {
     /// Queues a batch. The future that it returns is ready when the store holds it.
     pub async fn submit(
         &self,
-        batch: Batch,
+        stored: StoredBatch,
         caller: &Caller,
     ) -> Result<impl Future<Output = Result<Ack>> + use<>, Refusal> {
-        let received_unix_ns = now_unix_ns();
-        let source = limits::check_batch(&batch).map_err(Refusal::Invalid)?;
+        let batch = stored.batch.as_ref().ok_or_else(|| Refusal::Invalid("there is no batch".into()))?;
+        let source = limits::check_batch(batch).map_err(Refusal::Invalid)?;
         let key = (caller.namespace.clone(), source.run_key.clone());
         let id = locked(&self.ids, |ids| ids.entry(key).or_default().clone());
         let id = id.get_or_try_init(|| binding::bind(&self.store, source, caller)).await?;
@@ -94,7 +94,7 @@ impl Collector {
         let sequence = batch.records.last().map_or(0, |record| record.sequence);
         let bytes = batch.encoded_len() + size_of_val(&batch.records[..]);
         let room = self.waiting_bytes.clone().acquire_many_owned(bytes.min(MOST_WAITING_BYTES) as u32).await;
-        let stored = StoredBatch { batch: Some(batch), received_unix_ns };
+
         let committed = run.committer.queue(stored, room.map_err(anyhow::Error::from)?);
         Ok(async move {
             committed.await?;

@@ -59,7 +59,8 @@ fn join(files: &[bytes::Bytes]) -> Result<Result<Vec<u8>, usize>> {
             for mut stored in batches {
                 let Some(batch) = &mut stored.batch else { continue };
                 let seen = seen.entry(batch.source.as_ref().map_or(0, |source| source.instance)).or_default();
-                batch.records.retain(|record| seen.insert(record.sequence));
+                // What the cluster said at a second try may be new, though the records are not.
+                batch.records.retain(|record| seen.insert(record.sequence) || stored.observed.is_some());
                 if !batch.records.is_empty() {
                     writer.push(stored)?;
                 }

@@ -74,7 +74,7 @@ mod tests {
     fn a_flipped_byte_costs_one_frame_and_is_never_missed() {
         let mut writer = Writer::default();
         for received_unix_ns in 1..=3 {
-            writer.push(StoredBatch { batch: None, received_unix_ns }).unwrap();
+            writer.push(StoredBatch { received_unix_ns, ..StoredBatch::default() }).unwrap();
             writer.end_frame().unwrap();
         }
         let whole = writer.finish().unwrap();

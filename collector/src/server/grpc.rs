@@ -2,6 +2,7 @@
 
 use crate::access::{self, Caller, Gate, Refusal};
 use crate::ingest::Collector;
+use crate::jobs::{Enquiry, Jobs};
 use futures::future::{self, BoxFuture};
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryFutureExt};
@@ -11,7 +12,7 @@ use tonic::codec::CompressionEncoding::{Gzip, Zstd};
 use tonic::{Request, Response, Status, Streaming};
 use trainmeter_analysis::summary;
 use trainmeter_proto::collector_server::{self, CollectorServer};
-use trainmeter_proto::{Ack, Batch, DeriveRequest, DeriveResponse, limits};
+use trainmeter_proto::{Ack, Batch, DeriveRequest, DeriveResponse, StoredBatch, limits};
 
 const MOST_UNACKNOWLEDGED: usize = 64;
 
@@ -19,10 +20,15 @@ const MOST_UNACKNOWLEDGED: usize = 64;
 pub struct Service {
     collector: Arc<Collector>,
     gate: Gate,
+    jobs: Option<Arc<dyn Jobs>>,
 }
 
-pub fn service(collector: Arc<Collector>, gate: Gate) -> CollectorServer<Service> {
-    let server = CollectorServer::new(Service { collector, gate });
+pub fn service(
+    collector: Arc<Collector>,
+    gate: Gate,
+    jobs: Option<Arc<dyn Jobs>>,
+) -> CollectorServer<Service> {
+    let server = CollectorServer::new(Service { collector, gate, jobs });
     server.accept_compressed(Zstd).accept_compressed(Gzip).max_decoding_message_size(limits::MESSAGE_BYTES)
 }
 
@@ -50,25 +56,29 @@ struct Session {
     authorization: Option<Vec<u8>>,
     caller: Caller,
     admitted: Instant,
+    enquiry: Enquiry,
 }
 
 impl Session {
     /// Queues the next batch, and returns the wait for its acknowledgement.
     async fn next(&mut self) -> Result<Option<BoxFuture<'static, Result<Ack, Status>>>, Status> {
-        let Service { collector, gate } = &self.service;
+        let Service { collector, gate, jobs } = &self.service;
         let batch = tokio::select! {
             biased;
             () = collector.closed() => None,
             batch = self.batches.message() => batch?,
         };
-        let Some(batch) = batch else {
+        let Some(mut stored) = batch.map(StoredBatch::of) else {
             return Ok(None);
         };
         // A stream lasts for weeks, and its token may have been withdrawn.
         if self.admitted.elapsed() > collector.settings.lease / 2 {
             (self.caller, self.admitted) = (gate.admit(self.authorization.as_deref()).await?, Instant::now());
         }
-        let committed = collector.submit(batch, &self.caller).await?;
+        if let Some((jobs, batch)) = jobs.as_deref().zip(stored.batch.as_mut()) {
+            stored.observed = self.enquiry.about(jobs, batch, &self.caller).await?;
+        }
+        let committed = collector.submit(stored, &self.caller).await?;
         Ok(Some(committed.map_err(|error| Refusal::from(error).into()).boxed()))
     }
 }
@@ -89,6 +99,7 @@ impl collector_server::Collector for Service {
             authorization,
             caller,
             admitted: Instant::now(),
+            enquiry: Enquiry::default(),
         };
         // An error waits its turn, so that the agent knows which batch it is about.
         let answers = stream::unfold(Some(session), async |session| {

@@ -9,10 +9,12 @@ pub use listener::{Listener, Tls};
 use crate::access::Gate;
 use crate::archive;
 use crate::ingest::{Collector, Settings};
+use crate::jobs::Jobs;
 use crate::store::Store;
 use anyhow::Result;
 use hyper_util::rt::TokioIo;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
@@ -27,6 +29,7 @@ pub struct Service {
     pub store: Store,
     pub settings: Settings,
     pub gate: Gate,
+    pub jobs: Option<Arc<dyn Jobs>>,
     pub grpc: Listener,
     pub http: Option<Listener>,
     pub archive: Option<Store>,
@@ -60,7 +63,7 @@ impl Service {
         };
         let serving = Server::builder()
             .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
-            .add_service(grpc::service(collector.clone(), self.gate))
+            .add_service(grpc::service(collector.clone(), self.gate, self.jobs))
             .add_service(health_service)
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?)
@@ -89,7 +92,7 @@ pub fn embed(store: Store) -> Channel {
     let incoming = ReceiverStream::new(connections).map(io::Result::Ok);
     tokio::spawn(
         Server::builder()
-            .add_service(grpc::service(collector, Gate::default()))
+            .add_service(grpc::service(collector, Gate::default(), None))
             .serve_with_incoming(incoming),
     );
     let connector = tower::service_fn(move |_| {

@@ -31,7 +31,7 @@ pub struct Store {
     directory: Option<Directory>,
     location: Location,
     /// For S3, where the credentials come from.
-    pub credentials: Option<&'static str>,
+    credentials: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -167,8 +167,12 @@ impl Store {
             ensure!(!created, "it ignores If-None-Match, so two agents could not agree on a run");
             listed.map(drop)
         };
-        let with = self.credentials.map_or(String::new(), |credentials| format!(" with {credentials}"));
-        checked.await.with_context(|| format!("cannot write to the store {self}{with}"))
+        checked.await.with_context(|| format!("cannot write to the store {self}{}", self.with_credentials()))
+    }
+
+    /// Such as ` with access keys`, or nothing for a directory.
+    pub fn with_credentials(&self) -> String {
+        self.credentials.map_or(String::new(), |credentials| format!(" with {credentials}"))
     }
 
     /// Where a person finds this path.

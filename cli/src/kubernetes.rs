@@ -1,0 +1,210 @@
+//! `trainmeter inject` and `trainmeter webhook`
+
+use crate::collect::{address, become_a_service};
+use crate::{plural, print};
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
+use std::io::{self, Read};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use trainmeter_agent::delivery::CollectorUrl;
+use trainmeter_agent::user;
+use trainmeter_analysis::summary::pretty_json;
+use trainmeter_collector::server::{Listener, Tls};
+use trainmeter_kubernetes::cluster::Cluster;
+use trainmeter_kubernetes::inject::{self, Entrypoint, Settings, Token};
+use trainmeter_kubernetes::manifests::{self, Target};
+use trainmeter_kubernetes::registry::{self, Registries};
+use trainmeter_kubernetes::{webhook, yaml};
+
+pub const DEFAULT_IMAGE: &str = concat!("localhost/trainmeter-agent:", env!("CARGO_PKG_VERSION"));
+const REGISTRY_DEADLINE: Duration = Duration::from_secs(20);
+
+#[derive(clap::Args, Clone)]
+struct InjectionFlags {
+    /// The collector's address as pods reach it
+    #[arg(long, value_name = "URL", env = "TRAINMETER_COLLECTOR")]
+    collector: CollectorUrl,
+    /// The agent's image
+    #[arg(long, env = "TRAINMETER_IMAGE", default_value = DEFAULT_IMAGE)]
+    image: String,
+    #[arg(long, value_name = "POLICY", default_value = "IfNotPresent", value_parser = ["Always", "IfNotPresent", "Never"])]
+    pull_policy: String,
+    /// A Secret in the job's namespace for pulling that image; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pull_secret: Vec<String>,
+    /// The certificates that pods trust for an https:// collector, as PEM
+    #[arg(long, value_name = "FILE", env = "TRAINMETER_CA_FILE")]
+    ca_file: Option<PathBuf>,
+    /// A Secret in the job's namespace whose key `token` the collector accepts [default: the pod's service account]
+    #[arg(long, value_name = "NAME")]
+    token_secret: Option<String>,
+    /// Deliver from the training container, as clusters before Kubernetes 1.29 need
+    #[arg(long)]
+    no_sidecar: bool,
+    /// What each of our containers requests, and is limited to
+    #[arg(long, value_name = "QUANTITY", default_value = "200m", value_parser = quantity)]
+    cpu: String,
+    #[arg(long, value_name = "QUANTITY", default_value = "128Mi", value_parser = quantity)]
+    memory: String,
+    #[command(flatten)]
+    registries: Registries,
+}
+
+/// A wrong one would have every injected pod rejected.
+fn quantity(text: &str) -> Result<String, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let is_valid = number.parse::<f64>().is_ok_and(|number| number > 0.0)
+        && ["", "m", "k", "M", "G", "Ki", "Mi", "Gi"].contains(&unit);
+    is_valid.then(|| text.into()).ok_or_else(|| "expected a quantity, such as 200m or 128Mi".into())
+}
+
+impl InjectionFlags {
+    fn settings(&self) -> Result<Settings> {
+        let read_ca = |path: &PathBuf| {
+            let text =
+                std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+            // It goes into an annotation, for all to read.
+            ensure!(
+                text.contains("BEGIN CERTIFICATE") && !text.contains("PRIVATE KEY"),
+                "{} must hold PEM certificates, and no key",
+                path.display()
+            );
+            ensure!(
+                text.len() <= 64 << 10,
+                "{} is too large for a pod to carry; name only the collector's CA",
+                path.display()
+            );
+            Ok(text.trim_start_matches('\u{feff}').replace('\r', ""))
+        };
+        Ok(Settings {
+            image: self.image.clone(),
+            pull_policy: self.pull_policy.clone(),
+            pull_secrets: self.pull_secret.clone(),
+            collector: self.collector.clone(),
+            ca: self.ca_file.as_ref().map(read_ca).transpose()?,
+            token: self.token_secret.clone().map_or(Token::ServiceAccount, Token::Secret),
+            sidecar: !self.no_sidecar,
+            cpu: self.cpu.clone(),
+            memory: self.memory.clone(),
+        })
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Inject {
+    /// Manifests in YAML or JSON, or - for standard input
+    #[arg(long, short, value_name = "FILE", alias = "filename")]
+    file: PathBuf,
+    #[command(flatten)]
+    flags: InjectionFlags,
+    /// Print JSON: the one manifest, or a List
+    #[arg(long)]
+    json: bool,
+}
+
+/// A file's documents and the pod templates in them.
+pub fn read_jobs(path: &Path) -> Result<(Vec<Value>, Vec<Target>)> {
+    let mut file = Vec::new();
+    let read =
+        if path == "-" { io::stdin().read_to_end(&mut file).map(|_| file) } else { std::fs::read(path) };
+    let documents = read
+        .map_err(Into::into)
+        .and_then(|file| yaml::read(&file))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    let targets = manifests::targets(&documents)?;
+    ensure!(
+        !targets.is_empty(),
+        "{} has no Pod, Job, CronJob, JobSet, MPIJob, PyTorchJob, TFJob, LeaderWorkerSet or Volcano Job to measure",
+        path.display()
+    );
+    Ok((documents, targets))
+}
+
+/// With the user's own logins.
+pub async fn look_up(registries: &Registries, image: &str) -> Result<Entrypoint> {
+    registries.entrypoint(image, &registry::own_logins(image)?, REGISTRY_DEADLINE).await
+}
+
+pub async fn entrypoint(registries: &Registries, target: &Target) -> Result<Option<Entrypoint>> {
+    let Some(image) = inject::image_to_look_up(&target.template, target.place.kind)? else {
+        return Ok(None);
+    };
+    match look_up(registries, image).await {
+        Ok(found) => Ok(Some(found)),
+        Err(error) => bail!(
+            "its container has no command, and we {error:#}; set command or the annotation trainmeter.dev/entrypoint, or log in with `docker login`"
+        ),
+    }
+}
+
+impl Inject {
+    pub async fn run(self) -> Result<()> {
+        let (settings, (mut documents, targets)) = (self.flags.settings()?, read_jobs(&self.file)?);
+        let mut failures = 0;
+        for target in &targets {
+            let image = entrypoint(&self.flags.registries, target).await;
+            if let Err(error) =
+                image.and_then(|image| target.inject(&mut documents, &settings, image.as_ref()))
+            {
+                user::say(&format!("{}: {error:#}", target.title));
+                failures += 1;
+            }
+        }
+        ensure!(
+            failures == 0,
+            "{} cannot be injected, so nothing is printed",
+            plural(failures, "pod template")
+        );
+        if self.flags.image == DEFAULT_IMAGE {
+            user::say(&format!(
+                "note: the pods start only on nodes that have {DEFAULT_IMAGE}; --image names your registry's copy"
+            ));
+        }
+        print(&match &documents[..] {
+            [one] if self.json => pretty_json(one),
+            several if self.json => {
+                pretty_json(&json!({"apiVersion": "v1", "kind": "List", "items": several}))
+            }
+            all => yaml::write(all)?,
+        })
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Webhook {
+    /// Where the API server connects; the path is /mutate
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8443", value_parser = address)]
+    listen: SocketAddr,
+    /// The PEM certificate chain, which is read again when it changes
+    #[arg(long, value_name = "FILE")]
+    tls_cert: PathBuf,
+    /// The certificate's PEM key
+    #[arg(long, value_name = "FILE")]
+    tls_key: PathBuf,
+    /// Use a pod's pull secrets to find its image's entry point
+    #[arg(long)]
+    read_pull_secrets: bool,
+    #[command(flatten)]
+    flags: InjectionFlags,
+}
+
+impl Webhook {
+    pub async fn run(self) -> Result<()> {
+        let (stop, flags) = (become_a_service()?, self.flags);
+        flags.settings()?;
+        let cluster = Cluster::connect().await;
+        let cluster = cluster
+            .inspect_err(|error| {
+                tracing::warn!("{error:#}; going on without counts of pods, and without Events")
+            })
+            .ok();
+        let listener = Listener::bind(self.listen, Some(Tls::open(self.tls_cert, self.tls_key)?)).await?;
+        tracing::info!("injecting {}; listening on {}", flags.image, listener.address);
+        let registries = flags.registries.clone();
+        webhook::Webhook::new(move || flags.settings(), cluster, registries, self.read_pull_secrets)
+            .serve(listener, stop)
+            .await
+    }
+}

@@ -1,0 +1,67 @@
+//! What a cluster can tell of an agent's job that the agent cannot.
+
+use crate::access::{Caller, Refusal};
+use anyhow::Result;
+use trainmeter_proto::{Batch, Kind, Observed, Pod};
+
+#[tonic::async_trait]
+pub trait Jobs: Send + Sync {
+    /// The key under which this pod's run is bound. An error is worth a retry.
+    async fn run_key(&self, pod: &Pod, key: &str) -> Result<String>;
+    async fn describe(&self, pod: &Pod) -> Result<Observed>;
+    /// `was_killed` if the agent did not live to see the end.
+    async fn explain_end(&self, pod: &Pod, was_killed: bool) -> Result<Observed>;
+}
+
+/// Asks about one stream's batches.
+#[derive(Default)]
+pub(crate) struct Enquiry {
+    /// The agent's key, and the cluster's for it. A pod may be deleted before its stream ends.
+    key: Option<(String, String)>,
+}
+
+impl Enquiry {
+    /// Settles the batch's run key, and returns what else is to be stored with it.
+    pub async fn about(
+        &mut self,
+        jobs: &dyn Jobs,
+        batch: &mut Batch,
+        caller: &Caller,
+    ) -> Result<Option<Observed>, Refusal> {
+        let Some((source, pod)) =
+            batch.source.as_mut().and_then(|source| source.pod.clone().map(|pod| (source, pod)))
+        else {
+            return Ok(None);
+        };
+        // Our rights in the cluster are not the caller's.
+        if !caller.may_use(Some(&pod.namespace)) {
+            return Ok(None);
+        }
+        if self.key.as_ref().is_none_or(|(asked, _)| *asked != source.run_key) {
+            self.key = Some((source.run_key.clone(), jobs.run_key(&pod, &source.run_key).await?));
+        }
+        self.key.iter().for_each(|(_, key)| source.run_key.clone_from(key));
+
+        // The records matter more than what we could add to them.
+        let if_known = |answer: Result<Observed>| {
+            answer
+                .inspect_err(|error| tracing::warn!("cannot ask about the pod {}: {error:#}", pod.name))
+                .unwrap_or_default()
+        };
+        let mut observed = Observed::default();
+        if let Some(Kind::Exit(exit)) = batch.records.last().and_then(|record| record.kind())
+            && (exit.code != Some(0) || exit.stop_signal.is_some())
+        {
+            observed = if_known(jobs.explain_end(&pod, exit.code.is_none()).await);
+        }
+        // A few members are enough to bring the job's manifest.
+        let begins = batch
+            .records
+            .first()
+            .is_some_and(|first| first.sequence == 1 && matches!(first.kind(), Some(Kind::Start(_))));
+        if begins && source.rank.unwrap_or(0) < 2 {
+            observed.job_manifest_json = if_known(jobs.describe(&pod).await).job_manifest_json;
+        }
+        Ok(Some(observed).filter(|observed| *observed != Observed::default()))
+    }
+}

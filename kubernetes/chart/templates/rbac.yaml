@@ -1,0 +1,40 @@
+{{- $role := ternary "ClusterRole" "Role" .Values.clusterScoped }}
+{{- range $component := compact (list "collector" (ternary "webhook" "" (not (empty (include "hasWebhook" .))))) }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "metadata" (list $ $component) | nindent 2 }}
+  {{- if eq $component "collector" }}
+  annotations: {{ toJson $.Values.collector.serviceAccount.annotations }}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $role }}
+metadata:
+  name: {{ include "clusterName" $ }}-{{ $component }}
+  {{- if not $.Values.clusterScoped }}
+  namespace: {{ $.Release.Namespace }}
+  {{- end }}
+rules:
+  {{- include "readJobs" $ | nindent 2 }}
+  {{- if eq $component "webhook" }}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- if $.Values.webhook.readPullSecrets }}
+  - {apiGroups: [""], resources: [secrets], verbs: [get]}
+  {{- end }}
+  {{- else if and $.Values.clusterScoped $.Values.auth.enabled }}
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $role }}Binding
+metadata:
+  name: {{ include "clusterName" $ }}-{{ $component }}
+  {{- if not $.Values.clusterScoped }}
+  namespace: {{ $.Release.Namespace }}
+  {{- end }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $role }}, name: {{ include "clusterName" $ }}-{{ $component }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "name" $ }}-{{ $component }}, namespace: {{ $.Release.Namespace }}}
+{{- end }}

@@ -1,0 +1,84 @@
+{{- /* The webhook's registration is here too, since it must get the very CA that is made. */}}
+{{- $name := include "name" . }}
+{{- $hosts := list (include "host" (list . "collector")) (include "host" (list . "webhook")) "localhost" }}
+{{- $secret := dict }}
+{{- if .Values.tls.certManager }}
+apiVersion: cert-manager.io/v1
+kind: Issuer
+metadata:
+  {{- include "metadata" (list . "root") | nindent 2 }}
+spec: {selfSigned: {}}
+---
+# A CA of its own, since running pods keep trusting the one that they were given.
+apiVersion: cert-manager.io/v1
+kind: Certificate
+metadata:
+  {{- include "metadata" (list . "ca") | nindent 2 }}
+spec:
+  isCA: true
+  commonName: trainmeter CA
+  duration: 87600h
+  privateKey: {rotationPolicy: Never}
+  secretName: {{ $name }}-ca
+  issuerRef: {name: {{ $name }}-root}
+---
+apiVersion: cert-manager.io/v1
+kind: Issuer
+metadata:
+  {{- include "metadata" (list . "ca") | nindent 2 }}
+spec: {ca: {secretName: {{ $name }}-ca}}
+---
+apiVersion: cert-manager.io/v1
+kind: Certificate
+metadata:
+  {{- include "metadata" (list . "tls") | nindent 2 }}
+spec:
+  dnsNames: {{ toJson $hosts }}
+  secretName: {{ $name }}-tls
+  issuerRef: {name: {{ $name }}-ca}
+{{- else }}
+{{- /* Running pods trust the CA that they were given, so an upgrade keeps it. */}}
+{{- $secret = (lookup "v1" "Secret" .Release.Namespace (printf "%s-tls" $name)).data }}
+{{- if not $secret }}
+{{- $ca := genCA "trainmeter CA" 3650 }}
+{{- $leaf := genSignedCert "trainmeter" nil $hosts 3650 $ca }}
+{{- $secret = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $leaf.Cert) "tls.key" (b64enc $leaf.Key) }}
+{{- end }}
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/tls
+metadata:
+  {{- include "metadata" (list . "tls") | nindent 2 }}
+data: {{ toJson $secret }}
+{{- end }}
+{{- if include "hasWebhook" . }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: {{ include "clusterName" . }}
+  {{- if .Values.tls.certManager }}
+  annotations:
+    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}-tls
+  {{- end }}
+webhooks:
+  - name: inject.trainmeter.dev
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service: {name: {{ $name }}-webhook, namespace: {{ .Release.Namespace }}, path: /mutate}
+      {{- if $secret }}
+      caBundle: {{ get $secret "ca.crt" }}
+      {{- end }}
+    failurePolicy: Ignore
+    sideEffects: NoneOnDryRun
+    timeoutSeconds: 10
+    objectSelector:
+      matchLabels: {trainmeter.dev/inject: "true"}
+    {{- with .Values.webhook.excludeNamespaces }}
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ toJson . }}}
+    {{- end }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+{{- end }}

@@ -1,0 +1,96 @@
+image:
+  # Where you have pushed trainmeter-agent and trainmeter-collector.
+  registry: localhost
+  # Empty for the chart's version.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets. Measured pods use them too, so each job's namespace needs a copy.
+  pullSecrets: []
+
+# False makes no cluster-scoped object: no webhook, and a token in a Secret. Jobs go through `trainmeter inject`.
+clusterScoped: true
+
+store:
+  # volume or s3
+  kind: volume
+  # With kind volume and an s3.url, copy each run there when it has ended.
+  archiveToS3: false
+
+volume:
+  # A claim of your own, a new claim on this NFS export, or with neither a new ordinary claim.
+  existingClaim: ""
+  nfs:
+    server: ""
+    path: /
+    mountOptions: []
+  size: 50Gi
+  # Empty for the cluster's default.
+  storageClass: ""
+  # Several replicas need ReadWriteMany, which NFS always has.
+  accessMode: ReadWriteOnce
+  # The store's folder in the volume.
+  folder: experiments
+
+s3:
+  # s3://BUCKET/PREFIX
+  url: ""
+  region: us-east-1
+  endpoint: ""
+  # secret, or role for IRSA or EKS Pod Identity on collector.serviceAccount.
+  credentials: secret
+  secret:
+    name: aws-secret
+    accessKeyIdKey: AWS_ACCESS_KEY_ID
+    secretAccessKeyKey: AWS_SECRET_ACCESS_KEY
+  # PEM, for an endpoint with a private CA.
+  ca: ""
+
+collector:
+  replicas: 1
+  lease: 2m
+  # Without clusterScoped: more kinds of job that it may read, such as mpijobs.kubeflow.org. You must be able to yourself.
+  readJobs: []
+  serviceAccount:
+    annotations: {}
+  # Such as AWS_SSE_KMS_KEY_ID.
+  env: {}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 2Gi}
+
+webhook:
+  enabled: true
+  replicas: 2
+  # Lets it read Secrets in every namespace, to find the entry points of private images.
+  readPullSecrets: false
+  # HOST:PORT of registries that speak plain HTTP.
+  insecureRegistries: []
+  # Pods there are never injected.
+  excludeNamespaces: [kube-system]
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {memory: 256Mi}
+
+agent:
+  # Null for wherever the cluster has native sidecars, which is from 1.29.
+  sidecar: null
+  # The request and the limit of each added container.
+  cpu: 200m
+  memory: 128Mi
+
+auth:
+  enabled: true
+  # A Secret whose key `tokens` has more tokens, as for `collector --token-file`.
+  tokensSecret: ""
+
+tls:
+  # The chart makes a CA and a certificate that last ten years, unless cert-manager is to.
+  certManager: false
+
+# For the collector's and the webhook's pods. On OpenShift, set the three numbers to null.
+podSecurityContext:
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+nodeSelector: {}
+tolerations: []

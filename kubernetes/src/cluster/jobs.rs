@@ -1,0 +1,180 @@
+//! Tells a collector which job a pod is of, and what became of it.
+
+use super::Cluster;
+use crate::Json;
+use crate::inject::KEY_PREFIX;
+use anyhow::Result;
+use serde_json::Value;
+use std::time::Duration;
+use trainmeter_agent::recorder::redact;
+use trainmeter_collector::jobs::Jobs;
+use trainmeter_proto::{Fate, Observed, Pod};
+
+/// The kubelet tells of a container's death a moment after the sidecar has seen it.
+const DEATH_POLLS: u32 = 12;
+const DEATH_POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+impl Cluster {
+    async fn pod(&self, pod: &Pod) -> Result<Option<Value>> {
+        let found = self.get("v1", "Pod", &pod.namespace, &pod.name).await?;
+        Ok(found.filter(|found| found["metadata"]["uid"] == pod.uid))
+    }
+}
+
+#[tonic::async_trait]
+impl Jobs for Cluster {
+    async fn run_key(&self, pod: &Pod, key: &str) -> Result<String> {
+        let uid = match key.strip_prefix(KEY_PREFIX).and_then(|rest| rest.rsplit_once('/')) {
+            None => None,
+            Some((_, "")) => match self.pod(pod).await? {
+                Some(found) => self
+                    .top_owner(&found, &pod.namespace)
+                    .await?
+                    .map(|top| top.reference["uid"].text().to_owned()),
+                None => None,
+            },
+            Some((_, uid)) => Some(uid.to_owned()),
+        };
+        Ok(uid.map_or(key.into(), |uid| format!("{KEY_PREFIX}{uid}")))
+    }
+
+    async fn describe(&self, pod: &Pod) -> Result<Observed> {
+        let Some(found) = self.pod(pod).await? else {
+            return Ok(Observed::default());
+        };
+        let job = self.top_owner(&found, &pod.namespace).await?.and_then(|top| top.object);
+        Ok(Observed {
+            job_manifest_json: for_keeping(job.as_deref().unwrap_or(&found).clone()).to_string(),
+            ..Observed::default()
+        })
+    }
+
+    async fn explain_end(&self, pod: &Pod, was_killed: bool) -> Result<Observed> {
+        let mut polls = 0;
+        while let Some(found) = self.pod(pod).await? {
+            let death = death(&found, &pod.container).filter(|_| was_killed);
+            polls += 1;
+            if death.is_some() || !was_killed || polls == DEATH_POLLS {
+                // Not from the cache, which may be older than the suspension.
+                let job = match self.top_owner(&found, &pod.namespace).await? {
+                    Some(top) => {
+                        self.get(
+                            top.reference["apiVersion"].text(),
+                            top.reference["kind"].text(),
+                            &pod.namespace,
+                            top.reference["name"].text(),
+                        )
+                        .await?
+                    }
+                    None => None,
+                };
+                let exit_code = death.and_then(|death| death["exitCode"].as_i64()).map(|code| code as i32);
+                return Ok(Observed {
+                    fate: fate(&found, death, job.as_ref()).into(),
+                    exit_code,
+                    ..Observed::default()
+                });
+            }
+            tokio::time::sleep(DEATH_POLL_INTERVAL).await;
+        }
+        Ok(Observed::default())
+    }
+}
+
+/// How the container last ended, unless it still seems to be at its first run.
+fn death<'a>(pod: &'a Value, container: &str) -> Option<&'a Value> {
+    let status =
+        pod["status"]["containerStatuses"].items().iter().find(|status| status["name"] == container)?;
+    // While it seems to run, its last state may be of an earlier death than this one.
+    let last = Some(&status["lastState"]["terminated"]).filter(|_| status["state"]["waiting"].is_object());
+    [Some(&status["state"]["terminated"]), last].into_iter().flatten().find(|state| state.is_object())
+}
+
+fn fate(pod: &Value, death: Option<&Value>, job: Option<&Value>) -> Fate {
+    let is_disruption =
+        |condition: &&Value| condition["type"] == "DisruptionTarget" && condition["status"] == "True";
+    let disruption = pod["status"]["conditions"].items().iter().find(is_disruption);
+    let is_suspended =
+        job.is_some_and(|job| job["spec"]["suspend"] == true || job["spec"]["runPolicy"]["suspend"] == true);
+    match disruption.map(|condition| condition["reason"].text()) {
+        _ if death.is_some_and(|death| death["reason"] == "OOMKilled") => Fate::OomKilled,
+        Some("PreemptionByScheduler") => Fate::Preempted,
+        Some(_) => Fate::Evicted,
+        None if pod["status"]["reason"] == "Evicted" => Fate::Evicted,
+        None if is_suspended => Fate::Suspended,
+        None => Fate::Unspecified,
+    }
+}
+
+/// Without secrets, and without what the cluster has added.
+fn for_keeping(mut manifest: Value) -> Value {
+    fn clean(key: &str, value: &mut Value) {
+        let is_command = ["command", "args"].contains(&key) && value.items().iter().all(Value::is_string);
+        match value {
+            Value::Array(words) if is_command => {
+                let command = Vec::from_iter(words.iter().map(|word| word.text().to_owned()));
+                *words =
+                    redact::redact(&command, &Default::default()).0.into_iter().map(Value::from).collect();
+            }
+            Value::Array(items) => items.iter_mut().for_each(|item| clean("", item)),
+            Value::Object(object) => {
+                object.retain(|key, _| {
+                    !["managedFields", "kubectl.kubernetes.io/last-applied-configuration"]
+                        .contains(&key.as_str())
+                });
+                let name = object.get("name").map_or("", Json::text).to_owned();
+                object
+                    .iter_mut()
+                    .for_each(|(key, value)| clean(if key == "value" { &name } else { key }, value));
+            }
+            Value::String(text) => *text = redact::by_name(key, text, &[]),
+            _ => {}
+        }
+    }
+    manifest.as_object_mut().map(|object| object.shift_remove("status"));
+    clean("", &mut manifest);
+    manifest
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn only_this_death_of_this_container_is_an_oom_kill() {
+        let oom = json!({"terminated": {"reason": "OOMKilled", "exitCode": 137}});
+        let fate_of = |status: Value| {
+            let pod = json!({"status": {"containerStatuses": [status]}});
+            fate(&pod, death(&pod, "main"), None)
+        };
+        assert_eq!(fate_of(json!({"name": "main", "state": oom})), Fate::OomKilled);
+        assert_eq!(
+            fate_of(json!({"name": "main", "state": {"waiting": {}}, "lastState": oom})),
+            Fate::OomKilled
+        );
+        assert_eq!(
+            fate_of(json!({"name": "main", "state": {"running": {}}, "lastState": oom})),
+            Fate::Unspecified
+        );
+        assert_eq!(fate_of(json!({"name": "other", "state": oom})), Fate::Unspecified);
+    }
+
+    #[test]
+    fn a_kept_manifest_has_no_secret() {
+        let container = json!({
+            "image": "a.test/b:1",
+            "args": ["--api-key", "s3cret"],
+            "env": [{"name": "HF_TOKEN", "value": "s3cret"}, {"name": "A", "valueFrom": {"secretKeyRef": {"name": "n", "key": "k"}}}],
+        });
+        let annotations = json!({"kubectl.kubernetes.io/last-applied-configuration": container.to_string()});
+        let kept = for_keeping(
+            json!({"metadata": {"annotations": annotations}, "spec": {"containers": [container]}, "status": {}}),
+        );
+        assert_eq!(
+            kept["spec"]["containers"][0].to_string(),
+            container.to_string().replace("s3cret", "[redacted]")
+        );
+        assert!(!kept.to_string().contains("s3cret") && kept.get("status").is_none());
+    }
+}

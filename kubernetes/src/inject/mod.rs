@@ -1,0 +1,377 @@
+//! From a pod to the patch that has it measured. No I/O.
+//!
+//! The patch only adds: an init container that copies the agent into a volume,
+//! words in front of the training container's command, variables, and a native
+//! sidecar that ships the spool.
+
+mod patch;
+#[cfg(test)]
+mod tests;
+mod variables;
+mod wishes;
+
+pub use patch::Patch;
+pub(crate) use variables::KEY_PREFIX;
+pub use wishes::STATUS;
+
+use crate::kinds::{Kind, Place};
+use crate::{AUDIENCE, Json};
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use trainmeter_agent::delivery::CollectorUrl;
+use variables::plain;
+use wishes::Wishes;
+
+const AGENT_FOLDER: &str = "/trainmeter";
+const AGENT: &str = "/trainmeter/trainmeter-agent";
+const SPOOL_FOLDER: &str = "/trainmeter-spool";
+const PASS_FOLDER: &str = "/trainmeter-pass";
+const INSTALLER: &str = "trainmeter-install";
+const USER: u32 = 65532;
+const ISTIO_BYPASS: &str = "traffic.sidecar.istio.io/excludeOutboundPorts";
+
+// The kubelet evicts a pod whose volume outgrows its limit, so each has ample room.
+const AGENT_VOLUME_MIB: u64 = 128;
+const SPOOL_MIB: u64 = 256;
+const SPOOL_VOLUME_MIB: u64 = 2 * SPOOL_MIB;
+const KUBEBENCH_VOLUME: &str = "100Gi";
+
+#[derive(Clone)]
+pub enum Token {
+    /// The pod's own, projected for our audience.
+    ServiceAccount,
+    /// The key `token` of this Secret in the pod's namespace.
+    Secret(String),
+}
+
+#[derive(Clone)]
+pub struct Settings {
+    pub image: String,
+    pub pull_policy: String,
+    pub pull_secrets: Vec<String>,
+    pub collector: CollectorUrl,
+    /// PEM.
+    pub ca: Option<String>,
+    pub token: Token,
+    pub sidecar: bool,
+    /// Both the request and the limit of our containers.
+    pub cpu: String,
+    pub memory: String,
+}
+
+/// How an image starts.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Entrypoint {
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+}
+
+/// Text that Kubernetes will not search for `$(NAME)`.
+fn literal(text: &str) -> String {
+    text.replace('$', "$$")
+}
+
+pub fn is_injected(pod: &Value) -> bool {
+    pod["spec"]["initContainers"].items().iter().any(|container| container["name"] == INSTALLER)
+}
+
+pub fn gpus_of(container: &Value) -> Option<&Value> {
+    let amounts = ["limits", "requests"]
+        .into_iter()
+        .filter_map(|key| container["resources"][key].as_object())
+        .flatten();
+    amounts.into_iter().find(|(name, _)| name.starts_with("nvidia.com/")).map(|(_, amount)| amount)
+}
+
+/// The training container, and its index.
+pub fn target(pod: &Value, kind: Kind) -> Result<(usize, &Value)> {
+    let containers = || pod["spec"]["containers"].items().iter().enumerate();
+    let named = |name: &str| containers().find(|(_, container)| container["name"] == name);
+    if let Some(name) = Wishes::of(pod)?.container {
+        return named(&name).with_context(|| {
+            format!("the annotation trainmeter.dev/container names {name}, and the pod has no such container")
+        });
+    }
+    let has_gpus = |(_, container): &(usize, &Value)| {
+        gpus_of(container).is_some() || container["resources"]["claims"].is_array()
+    };
+    let found = kind.main_container().and_then(named).or_else(|| containers().find(has_gpus));
+    let found = found
+        .or_else(|| named(pod["metadata"]["annotations"]["kubectl.kubernetes.io/default-container"].text()));
+    found.or(containers().next()).context("it has no container")
+}
+
+/// The image whose entry point `patch` will need.
+pub fn image_to_look_up(pod: &Value, kind: Kind) -> Result<Option<&str>> {
+    let (_, container) = target(pod, kind)?;
+    let is_known = !container["command"].items().is_empty() || Wishes::of(pod)?.entrypoint.is_some();
+    Ok((!is_known).then(|| container["image"].text()))
+}
+
+/// For a pod that is already injected, the patch is empty. An error says why the pod must be left alone.
+pub fn patch(pod: &Value, place: &Place, settings: &Settings, image: Option<&Entrypoint>) -> Result<Patch> {
+    let mut patch = Patch::of(pod);
+    if is_injected(pod) {
+        return Ok(patch);
+    }
+    let (wishes, (index, container)) = (Wishes::of(pod)?, target(pod, place.kind)?);
+    check_room(pod, container)?;
+    let has_sidecar = wishes.sidecar.unwrap_or(settings.sidecar);
+    let is_kubebench = wishes.kubebench || container.to_string().contains("KUBEBENCH_");
+    let mut pod = Injection { patch: &mut patch, pod, container, index: index.to_string(), settings };
+
+    pod.wrap_command(&wishes, image)?;
+    if is_kubebench {
+        pod.add_kubebench(place, &wishes);
+    }
+    let (delivery, pass) = (pod.delivery_variables(), mount("pass", PASS_FOLDER, true));
+    let mut variables = variables::identity(place, &wishes, container);
+    variables.extend([
+        plain("TRAINMETER_SPOOL", SPOOL_FOLDER),
+        plain("TRAINMETER_SPOOL_SIZE", format!("{SPOOL_MIB}MiB")),
+    ]);
+    variables.extend(if has_sidecar { vec![plain("TRAINMETER_SIDECAR", "true")] } else { delivery.clone() });
+    // That policy shows the log's tail only while the file is empty.
+    if container["terminationMessagePolicy"] != "FallbackToLogsOnError" {
+        let path = container["terminationMessagePath"].as_str().unwrap_or("/dev/termination-log");
+        variables.push(plain("TRAINMETER_TERMINATION_LOG", literal(path)));
+    }
+    variables.into_iter().for_each(|variable| pod.set_variable("-", variable));
+    let spool = mount("spool", SPOOL_FOLDER, false);
+    for mount in [mount("agent", AGENT_FOLDER, true), spool.clone()]
+        .into_iter()
+        .chain((!has_sidecar).then(|| pass.clone()))
+    {
+        pod.add_to_container(&["volumeMounts", "-"], mount);
+    }
+
+    pod.add_volumes();
+    pod.add_container(json!({"name": INSTALLER, "args": ["install", "/volume"], "volumeMounts": [mount("agent", "/volume", false)]}));
+    if has_sidecar {
+        let args = ["ship", "--follow", "--spool", SPOOL_FOLDER];
+        pod.add_container(json!({"name": "trainmeter-ship", "restartPolicy": "Always", "args": args, "env": delivery, "volumeMounts": [spool, pass]}));
+    }
+    pod.annotate();
+    Ok(patch)
+}
+
+/// What the runtime would put in front of the container's own words.
+fn words_of_image(container: &Value, wishes: &Wishes, image: Option<&Entrypoint>) -> Result<Vec<String>> {
+    if !container["command"].items().is_empty() {
+        return Ok(Vec::new());
+    }
+    let annotated = wishes.entrypoint.clone().map(|entrypoint| Entrypoint { entrypoint, cmd: Vec::new() });
+    let Entrypoint { entrypoint, cmd } =
+        annotated.as_ref().or(image).context("its container has no command")?;
+    let has_args = !container["args"].items().is_empty();
+    ensure!(
+        has_args || !entrypoint.is_empty() || !cmd.is_empty(),
+        "neither its container nor the image has a command"
+    );
+    Ok(entrypoint.iter().chain(cmd.iter().filter(|_| !has_args)).cloned().collect())
+}
+
+/// The command that would be measured. It fails where `patch` would.
+pub fn job_command(pod: &Value, kind: Kind, image: Option<&Entrypoint>) -> Result<Vec<String>> {
+    let (_, container) = target(pod, kind)?;
+    if !is_injected(pod) {
+        check_room(pod, container)?;
+    }
+    let own = ["command", "args"].into_iter().flat_map(|key| container[key].items());
+    let own = own.map(|word| word.as_str().map_or(word.to_string(), str::to_owned));
+    Ok(words_of_image(container, &Wishes::of(pod)?, image)?.into_iter().chain(own).collect())
+}
+
+fn check_room(pod: &Value, container: &Value) -> Result<()> {
+    let spec = &pod["spec"];
+    let is_windows = spec["os"]["name"] == "windows" || spec["nodeSelector"]["kubernetes.io/os"] == "windows";
+    ensure!(!is_windows, "the agent runs only on Linux");
+    let ours =
+        ["agent", "spool", "pass", "ship", "kubebench-config", "kubebench-data", "kubebench-experiments"];
+    for item in ["volumes", "containers", "initContainers"].into_iter().flat_map(|key| spec[key].items()) {
+        let name = item["name"].text();
+        ensure!(
+            name.strip_prefix("trainmeter-").is_none_or(|name| !ours.contains(&name)),
+            "it already has something named {name}"
+        );
+    }
+    for path in container["volumeMounts"].items().iter().map(|mount| mount["mountPath"].text()) {
+        let is_within = |folder: &&str| std::path::Path::new(path).starts_with(folder);
+        ensure!(![AGENT_FOLDER, SPOOL_FOLDER, PASS_FOLDER].iter().any(is_within), "it already mounts {path}");
+    }
+    Ok(())
+}
+
+fn mount(volume: &str, path: &str, is_read_only: bool) -> Value {
+    json!({"name": format!("trainmeter-{volume}"), "mountPath": path, "readOnly": is_read_only})
+}
+
+struct Injection<'a> {
+    patch: &'a mut Patch,
+    pod: &'a Value,
+    container: &'a Value,
+    index: String,
+    settings: &'a Settings,
+}
+
+impl Injection<'_> {
+    fn add_to_container(&mut self, path: &[&str], value: Value) {
+        self.patch.add(&[&["spec", "containers", &self.index], path].concat(), value);
+    }
+
+    /// One that the container sets for itself is left as it is.
+    fn set_variable(&mut self, position: &str, variable: Value) {
+        if self.container["env"].items().iter().all(|own| own["name"] != variable["name"]) {
+            self.add_to_container(&["env", position], variable);
+        }
+    }
+
+    fn add_volume(&mut self, name: &str, kind: &str, source: Value) {
+        self.patch
+            .add(&["spec", "volumes", "-"], json!({"name": format!("trainmeter-{name}"), kind: source}));
+    }
+
+    /// The container's own words stay as they are, so that their `$(NAME)` still work.
+    fn wrap_command(&mut self, wishes: &Wishes, image: Option<&Entrypoint>) -> Result<()> {
+        let of_image = words_of_image(self.container, wishes, image)?;
+        let words =
+            [vec![AGENT.into(), "run".into()], wishes.flags.clone(), vec!["--".into()], of_image].concat();
+        for (position, word) in words.iter().enumerate() {
+            self.add_to_container(&["command", &position.to_string()], literal(word).into());
+        }
+        Ok(())
+    }
+
+    fn add_kubebench(&mut self, place: &Place, wishes: &Wishes) {
+        for variable in variables::kubebench(place, wishes).into_iter().rev() {
+            self.set_variable("0", variable);
+        }
+        self.set_variable("-", plain("TRAINMETER_COLLECT", "$(KUBEBENCH_EXP_PATH)"));
+        let claims = wishes
+            .kubebench_claims
+            .iter()
+            .map(|(name, claim)| (*name, "persistentVolumeClaim", json!({"claimName": claim})));
+        for (name, kind, source) in
+            claims.chain([("experiments", "emptyDir", json!({"sizeLimit": KUBEBENCH_VOLUME}))])
+        {
+            let (volume, path) = (format!("kubebench-{name}"), format!("/kubebench/{name}"));
+            let covers_it = |own: &Value| std::path::Path::new(&path).starts_with(own["mountPath"].text());
+            if !self.container["volumeMounts"].items().iter().any(covers_it) {
+                self.add_volume(&volume, kind, source);
+                self.add_to_container(&["volumeMounts", "-"], mount(&volume, &path, false));
+            }
+        }
+    }
+
+    fn delivery_variables(&self) -> Vec<Value> {
+        let ca =
+            self.settings.ca.as_ref().map(|_| plain("TRAINMETER_CA_FILE", format!("{PASS_FOLDER}/ca.crt")));
+        let token = plain("TRAINMETER_TOKEN_FILE", format!("{PASS_FOLDER}/token"));
+        [plain("TRAINMETER_COLLECTOR", self.settings.collector.to_string()), token]
+            .into_iter()
+            .chain(ca)
+            .collect()
+    }
+
+    fn add_volumes(&mut self) {
+        for (name, mib) in [("agent", AGENT_VOLUME_MIB), ("spool", SPOOL_VOLUME_MIB)] {
+            self.add_volume(name, "emptyDir", json!({"sizeLimit": format!("{mib}Mi")}));
+        }
+        let token = match &self.settings.token {
+            Token::ServiceAccount => json!({"serviceAccountToken": {"audience": AUDIENCE, "path": "token"}}),
+            // A Secret that is missing must not keep the job from starting.
+            Token::Secret(name) => {
+                json!({"secret": {"name": name, "optional": true, "items": [{"key": "token", "path": "token"}]}})
+            }
+        };
+        // Carried by the pod itself, since a ConfigMap would be needed in every namespace.
+        let ca = self.settings.ca.as_ref().map(|_| {
+            json!({"downwardAPI": {"items": [{"path": "ca.crt", "fieldRef": {"fieldPath": format!("metadata.annotations['{}']", wishes::CA)}}]}})
+        });
+        self.add_volume(
+            "pass",
+            "projected",
+            json!({"sources": Vec::from_iter([token].into_iter().chain(ca))}),
+        );
+        let own_secrets = self.pod["spec"]["imagePullSecrets"].items();
+        for secret in self
+            .settings
+            .pull_secrets
+            .iter()
+            .map(|name| json!({"name": name}))
+            .filter(|secret| !own_secrets.contains(secret))
+        {
+            self.patch.add(&["spec", "imagePullSecrets", "-"], secret);
+        }
+    }
+
+    /// After the pod's own init containers.
+    fn add_container(&mut self, mut container: Value) {
+        container["image"] = self.settings.image.clone().into();
+        container["imagePullPolicy"] = self.settings.pull_policy.clone().into();
+        container["securityContext"] = json!({
+            "runAsNonRoot": true,
+            "allowPrivilegeEscalation": false,
+            "readOnlyRootFilesystem": true,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        });
+        // Otherwise the image's user or the pod's applies, and OpenShift may choose its own.
+        if self.pod["spec"]["securityContext"]["runAsUser"] == 0 {
+            container["securityContext"]["runAsUser"] = USER.into();
+        }
+        if let Some(amounts) = self.amounts() {
+            container["resources"] = json!({"requests": amounts, "limits": amounts});
+        }
+        self.patch.add(&["spec", "initContainers", "-"], container);
+    }
+
+    /// Equal requests and limits keep a pod Guaranteed and satisfy a quota. None keep it BestEffort.
+    fn amounts(&self) -> Option<Value> {
+        let spec = &self.pod["spec"];
+        let resources = || {
+            ["containers", "initContainers"]
+                .into_iter()
+                .flat_map(|key| spec[key].items())
+                .map(|container| &container["resources"])
+        };
+        let has = |name: &str| {
+            resources().any(|own| !own["limits"][name].is_null() || !own["requests"][name].is_null())
+        };
+        let mut amounts = serde_json::Map::new();
+        // Containers may not ask for more than the pod as a whole has.
+        if (has("cpu") || has("memory")) && spec["resources"].as_object().is_none_or(|own| own.is_empty()) {
+            amounts.extend([
+                ("cpu".into(), json!(self.settings.cpu)),
+                ("memory".into(), json!(self.settings.memory)),
+            ]);
+        }
+        // Our volumes count against the sum of the containers' limits.
+        if resources().any(|own| !own["limits"]["ephemeral-storage"].is_null()) {
+            amounts.insert(
+                "ephemeral-storage".into(),
+                json!(format!("{}Mi", AGENT_VOLUME_MIB + SPOOL_VOLUME_MIB)),
+            );
+        }
+        (!amounts.is_empty()).then(|| amounts.into())
+    }
+
+    fn annotate(&mut self) {
+        let own = self.pod["metadata"]["annotations"][ISTIO_BYPASS]
+            .text()
+            .split(',')
+            .map(|port| port.trim().to_owned());
+        let mut ports = Vec::from_iter(own.filter(|port| !port.is_empty()));
+        // The job's own web traffic must stay in the mesh.
+        for port in self.settings.collector.ports().filter(|port| !["80", "443"].contains(port)) {
+            ports.extend((!ports.iter().any(|known| known == port)).then(|| port.into()));
+        }
+        if !ports.is_empty() {
+            self.patch.annotate(ISTIO_BYPASS, &ports.join(","));
+        }
+        if let Some(ca) = &self.settings.ca {
+            self.patch.annotate(wishes::CA, ca);
+        }
+        self.patch.annotate(STATUS, "injected");
+    }
+}

@@ -1,0 +1,39 @@
+//! trainmeter on Kubernetes.
+//!
+//! [`inject`] is the pure function from a pod to its patch, given the pod's
+//! place in one of the job [`kinds`]. The [`webhook`] and [`manifests`] are its
+//! two callers, and may ask a [`registry`] for an image's entry point. The
+//! [`cluster`] tells a collector who is calling and which job a pod is of.
+
+mod cache;
+pub mod cluster;
+pub mod inject;
+pub mod kinds;
+pub mod manifests;
+pub mod registry;
+pub mod webhook;
+pub mod yaml;
+
+use serde_json::Value;
+
+/// The label that asks for injection, with the value `"true"`.
+pub const INJECT_LABEL: &str = "trainmeter.dev/inject";
+/// Of the service-account tokens that a collector accepts.
+pub const AUDIENCE: &str = "trainmeter";
+
+/// Manifests are read as plain JSON, so that fields we do not know pass through.
+trait Json {
+    /// Empty if it is absent.
+    fn text(&self) -> &str;
+    fn items(&self) -> &[Value];
+}
+
+impl Json for Value {
+    fn text(&self) -> &str {
+        self.as_str().unwrap_or("")
+    }
+
+    fn items(&self) -> &[Value] {
+        self.as_array().map_or(&[], Vec::as_slice)
+    }
+}

@@ -1,0 +1,203 @@
+//! The mutating admission webhook. It admits every pod: injected, or with the reason why not.
+
+use crate::cache::Cache;
+use crate::cluster::Cluster;
+use crate::inject::{self, Entrypoint, Patch, Settings};
+use crate::kinds::{Kind, Place};
+use crate::registry::{self, Registries};
+use crate::{INJECT_LABEL, Json};
+use anyhow::{Context, Result};
+use axum::Router;
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::time::timeout;
+
+// Together well within the API server's ten seconds.
+const OWNER_DEADLINE: Duration = Duration::from_secs(2);
+const IMAGE_DEADLINE: Duration = Duration::from_secs(4);
+/// Short, since a tag can move.
+const IMAGE_LIFETIME: Duration = Duration::from_secs(60);
+const EVENT_LIFETIME: Duration = Duration::from_secs(60);
+const LARGEST_REVIEW_BYTES: usize = 8 << 20;
+
+pub struct Webhook {
+    /// Asked for each pod, since the CA's file may be renewed.
+    settings: Box<dyn Fn() -> Result<Settings> + Send + Sync>,
+    /// Without one, it works from the pod alone.
+    cluster: Option<Arc<Cluster>>,
+    registries: Registries,
+    reads_pull_secrets: bool,
+    /// Failures too, so that a dead registry does not delay every pod of a job.
+    images: Cache<Result<Entrypoint, String>>,
+    events: Cache<()>,
+}
+
+impl Webhook {
+    pub fn new(
+        settings: impl Fn() -> Result<Settings> + Send + Sync + 'static,
+        cluster: Option<Arc<Cluster>>,
+        registries: Registries,
+        reads_pull_secrets: bool,
+    ) -> Self {
+        let (images, events) = (Cache::new(IMAGE_LIFETIME), Cache::new(EVENT_LIFETIME));
+        Self { settings: Box::new(settings), cluster, registries, reads_pull_secrets, images, events }
+    }
+
+    pub async fn serve(
+        self,
+        listener: trainmeter_collector::server::Listener,
+        stop: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<()> {
+        let routes = Router::new().route("/healthz", get("ok\n")).route("/mutate", post(review));
+        let routes = routes.layer(DefaultBodyLimit::max(LARGEST_REVIEW_BYTES)).with_state(Arc::new(self));
+        Ok(axum::serve(listener, routes).with_graceful_shutdown(stop).await?)
+    }
+
+    async fn place(&self, pod: &Value, namespace: &str) -> Place {
+        let (kind, role) = Kind::of_pod(pod);
+        let top = match &self.cluster {
+            Some(cluster) => timeout(OWNER_DEADLINE, cluster.top_owner(pod, namespace))
+                .await
+                .ok()
+                .and_then(Result::ok)
+                .flatten(),
+            None => None,
+        };
+        let job = top.as_ref().and_then(|top| top.object.as_deref()).unwrap_or(&Value::Null);
+        let mut templates = if job.is_null() { Vec::new() } else { kind.templates(job) };
+        templates.retain(|template| job.pointer(&template.pointer).is_some_and(asks_for_it));
+        let job = top.map(|top| (top.reference["name"].text().into(), top.reference["uid"].text().into()));
+        Place { job, ..Place::new(kind, &role, &templates) }
+    }
+
+    async fn entrypoint(&self, pod: &Value, namespace: &str, image: &str) -> Result<Entrypoint> {
+        let secrets = pod["spec"]["imagePullSecrets"].items();
+        let ask = async {
+            let mut logins = Vec::new();
+            if let Some(cluster) = self.cluster.as_ref().filter(|_| self.reads_pull_secrets) {
+                for name in secrets.iter().map(|secret| secret["name"].text()) {
+                    let secret = cluster.get("v1", "Secret", namespace, name).await?.unwrap_or_default();
+                    logins.extend(registry::logins_in(&secret, image));
+                }
+            }
+            self.registries.entrypoint(image, &logins, IMAGE_DEADLINE).await
+        };
+        let remembered = async {
+            let found =
+                timeout(IMAGE_DEADLINE + OWNER_DEADLINE, ask).await.context("the API server does not answer");
+            Ok(found.flatten().map_err(|error| format!("{error:#}")))
+        };
+        // One namespace's login must not answer another's question.
+        let found = self.images.get(format!("{namespace} {secrets:?} {image}"), remembered).await?;
+        let chart = if secrets.is_empty() || self.reads_pull_secrets {
+            ""
+        } else {
+            ", or let the webhook read pull secrets"
+        };
+        found.map_err(|error| {
+            anyhow::anyhow!("its container has no command, and we {error}; set command or the annotation trainmeter.dev/entrypoint{chart}")
+        })
+    }
+
+    async fn patch(&self, pod: &Value, namespace: &str) -> Result<Patch> {
+        let image = async {
+            match inject::image_to_look_up(pod, Kind::of_pod(pod).0)? {
+                Some(image) => self.entrypoint(pod, namespace, image).await.map(Some),
+                None => Ok(None),
+            }
+        };
+        let (place, image) = tokio::join!(self.place(pod, namespace), image);
+        inject::patch(pod, &place, &(self.settings)()?, image?.as_ref())
+    }
+
+    /// On the pod's owner, since the pod itself has no UID yet and often no name.
+    async fn tell(&self, pod: &Value, namespace: &str, message: &str) -> Result<()> {
+        let Some(cluster) = &self.cluster else {
+            return Ok(());
+        };
+        let metadata = &pod["metadata"];
+        let name = metadata["name"].as_str().unwrap_or(metadata["generateName"].text().trim_end_matches('-'));
+        let top = cluster.top_owner(pod, namespace).await.ok().flatten().map(|top| top.reference);
+        let about = top
+            .or(metadata["ownerReferences"].get(0).cloned())
+            .unwrap_or(json!({"apiVersion": "v1", "kind": "Pod", "name": name}));
+        let now = jiff::Timestamp::now().strftime("%FT%TZ").to_string();
+        let event = json!({
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"generateName": "trainmeter-"},
+            "involvedObject": {"apiVersion": about["apiVersion"], "kind": about["kind"], "name": about["name"], "uid": about["uid"], "namespace": namespace},
+            "type": "Warning",
+            "reason": "NotMeasured",
+            "message": format!("trainmeter leaves a pod unmeasured: {message:.900}"),
+            "source": {"component": "trainmeter-webhook"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        });
+        let create = async {
+            cluster
+                .create(
+                    &format!(
+                        "/api/v1/namespaces/{}/events",
+                        String::from_iter(url::form_urlencoded::byte_serialize(namespace.as_bytes()))
+                    ),
+                    &event,
+                )
+                .await
+                .map(drop)
+        };
+        self.events.get(format!("{namespace} {about} {message}"), create).await
+    }
+}
+
+fn asks_for_it(pod: &Value) -> bool {
+    pod["metadata"]["labels"][INJECT_LABEL] == "true"
+}
+
+async fn review(State(webhook): State<Arc<Webhook>>, body: Bytes) -> Response {
+    let review: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let (request, pod) = (&review["request"], &review["request"]["object"]);
+    if !request["uid"].is_string() {
+        return (StatusCode::BAD_REQUEST, "expected an AdmissionReview\n").into_response();
+    }
+    let mut response = json!({"uid": request["uid"], "allowed": true});
+    if request["operation"] == "CREATE"
+        && request["kind"]["kind"] == "Pod"
+        && asks_for_it(pod)
+        && !inject::is_injected(pod)
+    {
+        let namespace = request["namespace"].text();
+        let patch = webhook.patch(pod, namespace).await.unwrap_or_else(|error| {
+            let (message, mut patch) = (format!("{error:#}"), Patch::of(pod));
+            tracing::warn!("left a pod in {namespace} alone: {message}");
+            patch.annotate(inject::STATUS, &format!("not injected: {message}"));
+            response["warnings"] = json!([format!(
+                "trainmeter leaves this pod unmeasured: {}",
+                message.replace(char::is_control, " ")
+            )]);
+            if request["dryRun"] != true {
+                let (webhook, pod, namespace) = (webhook.clone(), pod.clone(), namespace.to_owned());
+                tokio::spawn(async move {
+                    webhook
+                        .tell(&pod, &namespace, &message)
+                        .await
+                        .inspect_err(|error| tracing::warn!("cannot make an Event: {error:#}"))
+                });
+            }
+            patch
+        });
+        response["patchType"] = "JSONPatch".into();
+        response["patch"] = BASE64_STANDARD.encode(Value::from(patch.operations).to_string()).into();
+    }
+    let answer =
+        json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
+    ([(header::CONTENT_TYPE, "application/json")], answer.to_string()).into_response()
+}

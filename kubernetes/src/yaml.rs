@@ -1,0 +1,56 @@
+//! YAML as kubectl reads it, in and out.
+
+use anyhow::{Result, anyhow};
+use serde_json::Value;
+
+/// Every document that is not empty. JSON is YAML too.
+pub fn read(file: &[u8]) -> Result<Vec<Value>> {
+    let text = match file {
+        [0xff, 0xfe, rest @ ..] => String::from_utf16_lossy(&Vec::from_iter(
+            rest.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair)),
+        )),
+        _ => String::from_utf8(file.into()).map_err(|_| anyhow!("it is not UTF-8 text"))?,
+    };
+    let options = serde_saphyr::options! {
+        // `defaultMode: 0644`
+        legacy_octal_numbers: true,
+        duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
+    };
+    let documents: Vec<Value> =
+        serde_saphyr::from_multiple_with_options(text.trim_start_matches('\u{feff}'), options)?;
+    Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
+}
+
+pub fn write(documents: &[Value]) -> Result<String> {
+    let texts: Result<Vec<String>, _> = documents.iter().map(serde_saphyr::to_string).collect();
+    Ok(texts?.join("---\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn a_file_means_what_it_means_to_kubectl() {
+        let file = "\u{feff}---\r\n# nothing\r\n---\r\na: &x {mode: 0644, flag: yes, text: \"0644\"}\r\nb: {<<: *x, flag: off}\r\n---\r\n";
+        let expected = json!({"a": {"mode": 420, "flag": true, "text": "0644"}, "b": {"mode": 420, "flag": false, "text": "0644"}});
+        assert_eq!(read(file.as_bytes()).unwrap(), [expected]);
+    }
+
+    #[test]
+    fn text_that_looks_like_something_else_is_quoted() {
+        for text in [
+            "yes", "n", "On", "1", "0644", "0o7", "0x1F", "1e3", "1_000", "1.0", ".5", "null", "~", "",
+            ".inf", "0b1", "+1",
+        ] {
+            let written = write(&[json!({"a": text})]).unwrap();
+            assert!(written.contains(['"', '\'']), "{written}");
+        }
+        let awkward = json!({"y": ["a: b", " x", "#", "two\n lines \n\n", "\ttab", "--", "- a", "$(X)", "a\r\nb", "x ".repeat(99)], "e": {}, "l": []});
+        assert_eq!(
+            read(write(&[awkward.clone(), awkward.clone()]).unwrap().as_bytes()).unwrap(),
+            [awkward.clone(), awkward]
+        );
+    }
+}
