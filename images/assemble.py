@@ -106,7 +106,11 @@ def main() -> None:
             parser.error(f"there is no {flags.binaries / program}; run `cargo build --release` first")
         name, root = f"{flags.registry}/{image}:{flags.tag}", flags.out / image
         lay_out(root, flags.binaries / program)
-        settings: dict[str, object] = {"User": USER, "Entrypoint": [f"/trainmeter/{program}"], "Env": ["PATH=/trainmeter"]}
+        settings: dict[str, object] = {
+            "User": USER,
+            "Entrypoint": [f"/trainmeter/{program}"],
+            "Env": ["PATH=/trainmeter"],
+        }
         write_tar(flags.out / f"{image}.tar", image_files(root, name, settings))
         print(name, flags.out / f"{image}.tar")
 

@@ -1,7 +1,6 @@
 //! Reads the runs of a store, whether or not a collector is at work on it.
 
 use crate::derive;
-use crate::folder::{Folder, Standing};
 use crate::records::Listing;
 use crate::store::{Store, layout};
 use anyhow::{Context, Result, bail};
@@ -88,6 +87,8 @@ enum Found {
 
 /// A run that is not `suspect` is taken at its result's word.
 async fn find(store: &Store, id: &str, is_suspect: bool, lease: Duration) -> Result<Found> {
+    // Asked first: a collector may catch up between the two readings.
+    let is_behind = is_suspect && derive::is_behind(store, id).await?;
     let (written, otherwise) = match stored(store, id).await? {
         Some(Stored::Ours(result)) => (Some(RunResult { id: id.into(), ..*result }), Ok(Found::Nothing)),
         Some(Stored::Newer(reason)) => bail!(reason),
@@ -96,9 +97,7 @@ async fn find(store: &Store, id: &str, is_suspect: bool, lease: Duration) -> Res
         None => (None, Ok(Found::Nothing)),
     };
     let ended = written.clone().filter(|result| result.status != Status::Running);
-    if let Some(result) = &ended
-        && (!is_suspect || Folder::open(store, id).await?.standing().await? != Standing::Behind)
-    {
+    if let Some(result) = ended.as_ref().filter(|_| !is_behind) {
         return Ok(Found::Run(Box::new(result.clone()), false));
     }
     let listing = Listing::of(store, id).await?;

@@ -27,7 +27,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow
 import pyarrow.parquet
 from backends import InBucket, InDirectory
-from harness import AGENT, TRAINMETER, Case, children, python, wait_for
+from harness import AGENT, Case, children, python, wait_for
 from proxy import Proxy
 
 STEPS, STEP_S = 200, 0.01
@@ -202,16 +202,22 @@ class Round:
         result, records = self.result(), self.stored_records()
         completeness, is_lossy = result["completeness"], bool(LOSSY & set(self.done))
         self.assertEqual(completeness["records"], len(records))
-        self.assertIn(f"\nit,job,{result['status']},".encode(), self.stored("report.csv").replace(result["name"].encode(), b"job"))
+        self.assertIn(
+            f"\nit,job,{result['status']},".encode(), self.stored("report.csv").replace(result["name"].encode(), b"job")
+        )
         if not is_lossy:
             self.assertEqual((result["status"], completeness["complete"]), ("succeeded", True), completeness)
-        table = pyarrow.parquet.read_table(io.BytesIO(self.stored("it/metrics/steps/part-00000.parquet")), use_threads=False)
+        table = pyarrow.parquet.read_table(
+            io.BytesIO(self.stored("it/metrics/steps/part-00000.parquet")), use_threads=False
+        )
         rows = Counter(zip(table["member"].to_pylist(), table["step"].to_pylist(), strict=True))
         self.assertLessEqual(set(rows.values()), {1}, "a step is there twice")
         tally = Counter(records=len(records), steps_stored=len(rows))
         for rank in range(len(self.agents)):
             member = f"worker-{rank}"
-            spans = [(unix_s(gap["from"]), unix_s(gap["to"]) + 1) for gap in completeness["gaps"] if gap["member"] == member]
+            spans = [
+                (unix_s(gap["from"]), unix_s(gap["to"]) + 1) for gap in completeness["gaps"] if gap["member"] == member
+            ]
             (attempt,) = [attempt for attempt in result["attempts"] if attempt["member"] == member]
             if attempt["exit_code"] is None:
                 # Nobody knows how long it went on, and the gap at its end stands for all of that.

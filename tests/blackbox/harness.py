@@ -181,7 +181,9 @@ class Case(unittest.TestCase):
         """Starts a collector and returns it and its URL."""
         log = self.folder / f"collector-{time.monotonic_ns()}.log"
         with log.open("wb") as stderr:
-            process = self.start(TRAINMETER, "collector", "--listen", f"127.0.0.1:{port}", *flags, stderr=stderr, **options)
+            process = self.start(
+                TRAINMETER, "collector", "--listen", f"127.0.0.1:{port}", *flags, stderr=stderr, **options
+            )
         process.log = log
 
         def address():

@@ -26,18 +26,18 @@ TRUSTED, STARTING = {}, threading.Lock()
 s3 = tier("s3", MINIO, "minio")
 
 
-def serve(*flags, env=None, trusting=None):
+def serve(*flags, env=None, trusting=None, host="127.0.0.1"):
     """Starts a server that lasts as long as this process. With a CA's file to trust, it is expected on https."""
     folder, port = tempfile.mkdtemp(prefix="minio-"), free_port()
     settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
     server = subprocess.Popen(
-        [MINIO, "server", "--quiet", "--address", f"127.0.0.1:{port}", *flags, f"{folder}/data"],
+        [MINIO, "server", "--quiet", "--address", f"{host}:{port}", *flags, f"{folder}/data"],
         env={**settings, **(env or {}), "HOME": folder, "PATH": os.environ["PATH"]},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     )
     atexit.register(lambda: (server.kill(), server.wait(), shutil.rmtree(folder)))
-    url = f"{'https' if trusting else 'http'}://127.0.0.1:{port}"
+    url = f"{'https' if trusting else 'http'}://{host}:{port}"
     TRUSTED[url] = trusting and ssl.create_default_context(cafile=trusting)
 
     def is_ready():
@@ -91,7 +91,9 @@ def exchange(method, path, body=b"", query="", url=None, headers=None):
     )
     credential = f"Credential={KEY}/{'/'.join(scope)}, SignedHeaders={';'.join(headers)}, Signature={signature.hex()}"
     headers |= {"authorization": f"AWS4-HMAC-SHA256 {credential}", "content-type": "application/octet-stream"}
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=TRUSTED[url] or NO_TLS))
+    direct = urllib.request.build_opener(
+        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=TRUSTED[url] or NO_TLS)
+    )
     with direct.open(urllib.request.Request(f"{url}{path}?{query}", body or None, headers, method=method)) as response:
         return response.headers, response.read()
 

@@ -35,7 +35,9 @@ class Store(test_store.Suite, OnNfs, Case):
         self.measure(["true"])
         self.assertEqual((self.store / "it/manifest.json").stat().st_uid, NOBODY)
         (self.store / "roots").mkdir()
-        stderr = self.trainmeter("collector", "--listen", "127.0.0.1:0", "--store", f"{self.client(0)[1]}/roots", code=1).stderr
+        stderr = self.trainmeter(
+            "collector", "--listen", "127.0.0.1:0", "--store", f"{self.client(0)[1]}/roots", code=1
+        ).stderr
         self.assertIn(b"Permission denied", stderr)
 
     def test_one_client_sees_at_once_what_the_other_has_written(self):
@@ -74,7 +76,9 @@ class Replicas(OnNfs, test_delivery.Replicas, Case):
             subprocess.run(["nfs-outage", "end"], check=True)
         self.assertEqual([b"the records are kept" in stderr for stderr in said], [True, True], said)
         self.trainmeter("ship", "--spool", "/var/tmp")
-        wait_for(lambda: not time.sleep(1) and not any("/open/" in path for path in self.paths()), "the runs to be closed")
+        wait_for(
+            lambda: not time.sleep(1) and not any("/open/" in path for path in self.paths()), "the runs to be closed"
+        )
         for result in map(self.result, ("own", "served")):
             self.assertEqual((result["steps"]["observed"], result["completeness"]["complete"]), (100, True))
         self.trainmeter("verify")

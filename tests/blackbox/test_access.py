@@ -29,14 +29,20 @@ class Guarded(Case):
         self.http = re.search(r"HTTP on (\S+)", self.process.log.read_text())[1]
 
     def run_as(self, who, *flags, job=("true",)):
-        return self.call(AGENT, "run", "--collector", self.url, *(["--token-file", who] if who else []), *flags, "--", *job).stderr
+        return self.call(
+            AGENT, "run", "--collector", self.url, *(["--token-file", who] if who else []), *flags, "--", *job
+        ).stderr
 
     def get(self, path, who=None, trusting=None):
         context = ssl.create_default_context(cafile=trusting)
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context))
+        opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
+        )
         headers = {"Authorization": f"Bearer {TOKENS[who]}"} if who else {}
         try:
-            with opener.open(urllib.request.Request(f"{'https' if trusting else 'http'}://{self.http}{path}", None, headers)) as answer:
+            with opener.open(
+                urllib.request.Request(f"{'https' if trusting else 'http'}://{self.http}{path}", None, headers)
+            ) as answer:
                 return answer.status, answer.read()
         except urllib.error.HTTPError as refusal:
             with refusal:
@@ -71,14 +77,23 @@ class Tokens(Guarded):
             self.serve()
         for who in ("red", "blue"):
             self.run_as(who, "--run-id", "slurm:7")
-        seen = {who: [run.get("namespace") for run in json.loads(self.get("/api/v1/runs", who)[1])] for who in ("red", "blue", "admin")}
+        seen = {
+            who: [run.get("namespace") for run in json.loads(self.get("/api/v1/runs", who)[1])]
+            for who in ("red", "blue", "admin")
+        }
         self.assertEqual((seen["red"], seen["blue"], len(seen["admin"])), (["red", "red"], ["blue"], 4))
 
     @tier("grpcurl", GRPCURL, "grpcurl")
     def test_deriving_is_reading(self):
         self.serve()
         self.run_as("red", "--run-id", "it")
-        call = ["-plaintext", "-d", '{"run_id": "it"}', self.url.removeprefix("http://"), "trainmeter.v1.Collector/Derive"]
+        call = [
+            "-plaintext",
+            "-d",
+            '{"run_id": "it"}',
+            self.url.removeprefix("http://"),
+            "trainmeter.v1.Collector/Derive",
+        ]
         not_found, unauthenticated = 64 + 5, 64 + 16
         for who, code in [("red", 0), ("admin", 0), ("blue", not_found), ("stranger", unauthenticated)]:
             self.call(GRPCURL, "-H", f"authorization: bearer {TOKENS[who]}", *call, code=code)
@@ -133,7 +148,9 @@ class Tls(Guarded):
         self.url = self.plain
         self.assert_one_warning(self.run_as("red", "--flush-timeout", "1s"), "starts with https://")
         self.url = self.collector()[1].replace("http", "https")
-        self.assert_one_warning(self.run_as("red", "--flush-timeout", "1s", "--ca-file", self.ca), "starts with http://")
+        self.assert_one_warning(
+            self.run_as("red", "--flush-timeout", "1s", "--ca-file", self.ca), "starts with http://"
+        )
 
     def test_a_new_certificate_is_served_once_its_key_is_there_too(self):
         ca, cert, key = certificate(self.folder, "second")
@@ -191,4 +208,6 @@ class Limits(Case):
 
     def test_too_many_labels_stop_the_job_before_it_starts(self):
         labels = ",".join(f"l{number}=x" for number in range(257))
-        self.assertIn(b"the limit is 256", self.trainmeter("run", "--label", labels, "--", "echo", "ran", code=2).stderr)
+        self.assertIn(
+            b"the limit is 256", self.trainmeter("run", "--label", labels, "--", "echo", "ran", code=2).stderr
+        )

@@ -48,7 +48,9 @@ class Suite:
         self.assertEqual((again["id"], again["files_copied"], again["left_behind"]), ("it", 0, False))
         self.assertEqual({path.split("/")[0] for path in self.files()}, {"going", "report.csv"})
         self.assertNotIn(b"\nit,", self.stored("report.csv"))
-        self.trainmeter("archive", "--store", "vault", "--to", self.env.get("TRAINMETER_STORE", "experiments"), "--move")
+        self.trainmeter(
+            "archive", "--store", "vault", "--to", self.env.get("TRAINMETER_STORE", "experiments"), "--move"
+        )
         self.assertEqual({path: data for path, data in self.files().items() if not path.startswith("going/")}, before)
         self.assertEqual({path.name for path in (self.folder / "vault").iterdir()}, {".trainmeter", "report.csv"})
 
@@ -94,7 +96,9 @@ class Suite:
         (self.folder / "vault/it/notes.txt").unlink()
         self.archive("--move")
         files = self.in_vault()
-        self.assertEqual([files[f"it/output/worker-0{end}"] for end in (".log", ".trainmeter.log")], [b"theirs", b"hello\n"])
+        self.assertEqual(
+            [files[f"it/output/worker-0{end}"] for end in (".log", ".trainmeter.log")], [b"theirs", b"hello\n"]
+        )
 
     def test_verify_names_every_file_and_rebuild_brings_the_derived_ones_back(self):
         self.measure(stepping(30))
@@ -106,12 +110,18 @@ class Suite:
         lines = self.trainmeter("verify", code=1).stdout.decode().splitlines()
         self.assertEqual(
             [line.partition(":")[0] for line in lines],
-            ["it/config/command.json is missing", "it/metrics/steps/part-00000.parquet is altered", "it/result/result.json is altered"],
+            [
+                "it/config/command.json is missing",
+                "it/metrics/steps/part-00000.parquet is altered",
+                "it/result/result.json is altered",
+            ],
         )
         self.trainmeter("rebuild", "it")
         self.assertEqual(self.files(), before)
         self.remove("it/manifest.json")
-        self.assertEqual(self.trainmeter("verify", "it", "none", code=1).stdout, b"it/manifest.json is missing\nnone/ is missing\n")
+        self.assertEqual(
+            self.trainmeter("verify", "it", "none", code=1).stdout, b"it/manifest.json is missing\nnone/ is missing\n"
+        )
 
     def test_lost_records_are_not_covered_up(self):
         result = self.measure(stepping(30))
@@ -185,10 +195,19 @@ class FromDirectory(Suite, InDirectory, Case):
 
     def test_a_mount_without_rename_or_links_is_refused_at_the_start(self):
         for calls, words in [(["rename"], "cannot rename files"), (["link", "linkat"], "cannot make hard links")]:
-            source = "#include <errno.h>\n" + "".join(f"int {call}() {{ errno = ENOSYS; return -1; }}" for call in calls)
-            subprocess.run([os.environ.get("CC", "cc"), "-shared", "-fPIC", "-xc", "-", "-o", self.folder / "mount.so"], input=source.encode(), check=True)
+            source = "#include <errno.h>\n" + "".join(
+                f"int {call}() {{ errno = ENOSYS; return -1; }}" for call in calls
+            )
+            subprocess.run(
+                [os.environ.get("CC", "cc"), "-shared", "-fPIC", "-xc", "-", "-o", self.folder / "mount.so"],
+                input=source.encode(),
+                check=True,
+            )
             env = {"LD_PRELOAD": str(self.folder / "mount.so")}
-            self.assertRegex(self.trainmeter("collector", "--listen", "127.0.0.1:0", env=env, code=1).stderr.decode(), f"{words}.*s3://BUCKET")
+            self.assertRegex(
+                self.trainmeter("collector", "--listen", "127.0.0.1:0", env=env, code=1).stderr.decode(),
+                f"{words}.*s3://BUCKET",
+            )
 
 
 @minio.s3
@@ -231,7 +250,10 @@ class ToBucket(InDirectory, Case):
 
         def is_all_there():
             time.sleep(0.1)
-            return "report.csv" in minio.keys(self.bucket) and minio.request("GET", f"{self.bucket}/report.csv").count(b"succeeded") == 3
+            return (
+                "report.csv" in minio.keys(self.bucket)
+                and minio.request("GET", f"{self.bucket}/report.csv").count(b"succeeded") == 3
+            )
 
         wait_for(is_all_there, "the archive")
         self.assertIn(b"of 3 runs", self.trainmeter("verify", "--store", f"s3://{self.bucket}").stderr)
@@ -242,16 +264,25 @@ class ToBucket(InDirectory, Case):
         (self.folder / "certs").mkdir()
         cert.rename(self.folder / "certs/public.crt")
         key.rename(self.folder / "certs/private.key")
-        url = minio.serve("--certs-dir", self.folder / "certs", env={"MINIO_KMS_SECRET_KEY": f"ours:{'A' * 43}="}, trusting=ca)
+        url = minio.serve(
+            "--certs-dir", self.folder / "certs", env={"MINIO_KMS_SECRET_KEY": f"ours:{'A' * 43}="}, trusting=ca
+        )
         vault = minio.new_bucket(url)
         self.env["TRAINMETER_STORE"] = f"s3://{self.bucket}"
         self.trainmeter("run", "--run-id", "it", "--", "true")
         minio.request("PUT", f"{self.bucket}/it/model.pt", bytes(9 << 20))
-        settings = {"ENDPOINT_URL": url, "SSE_KMS_KEY_ID": "ours", "CHECKSUM_ALGORITHM": "SHA256", "S3_ADDRESSING_STYLE": "path"}
+        settings = {
+            "ENDPOINT_URL": url,
+            "SSE_KMS_KEY_ID": "ours",
+            "CHECKSUM_ALGORITHM": "SHA256",
+            "S3_ADDRESSING_STYLE": "path",
+        }
         env = {f"TRAINMETER_TO_AWS_{name}": value for name, value in settings.items()}
         self.assertIn(b"AWS_CA_BUNDLE", self.trainmeter("archive", "--to", f"s3://{vault}", env=env, code=1).stderr)
         self.trainmeter("archive", "--to", f"s3://{vault}", env=env | {"TRAINMETER_TO_AWS_CA_BUNDLE": str(ca)})
         for path in ("result/result.json", "model.pt"):
-            headers, _ = minio.exchange("HEAD", f"{vault}/it/{path}", url=url, headers={"x-amz-checksum-mode": "ENABLED"})
+            headers, _ = minio.exchange(
+                "HEAD", f"{vault}/it/{path}", url=url, headers={"x-amz-checksum-mode": "ENABLED"}
+            )
             self.assertEqual(headers["x-amz-server-side-encryption-aws-kms-key-id"], "arn:aws:kms:ours")
             self.assertTrue(headers["x-amz-checksum-sha256"], headers)

@@ -10,7 +10,20 @@ from pathlib import Path
 
 import minio
 from backends import InBucket, InDirectory
-from harness import AGENT, READERS, TRAINMETER, Case, children, free_port, python, rate, readers, stepping, succeeds, tier, wait_for
+from harness import (
+    AGENT,
+    READERS,
+    TRAINMETER,
+    Case,
+    children,
+    free_port,
+    rate,
+    readers,
+    stepping,
+    succeeds,
+    tier,
+    wait_for,
+)
 from proxy import Proxy
 
 namespaces = tier("namespaces", succeeds("unshare", "-rm", "true"), "user namespaces")
@@ -25,7 +38,9 @@ class Shipping(Case):
         return self.start(AGENT, "ship", "--follow", "--spool", "spool", "--collector", url)
 
     def writer(self, *flags, job, **options):
-        return self.start(AGENT, "run", "--sidecar", "--spool", "spool", "--run-id", "it", *flags, "--", *job, **options)
+        return self.start(
+            AGENT, "run", "--sidecar", "--spool", "spool", "--run-id", "it", *flags, "--", *job, **options
+        )
 
     def segments(self):
         return sorted(self.folder.glob("spool/*/*.spool-v1"))
@@ -58,7 +73,9 @@ class Shipping(Case):
         self.assertEqual(self.stored("it/output/worker-0.log"), b"last words\n")
 
     def test_a_sidecar_outlasts_an_outage_and_its_deadline_is_no_failure(self):
-        sidecar = self.start(AGENT, "ship", "--follow", "--timeout", "1s", "--spool", "spool", "--collector", f"127.0.0.1:{free_port()}")
+        sidecar = self.start(
+            AGENT, "ship", "--follow", "--timeout", "1s", "--spool", "spool", "--collector", f"127.0.0.1:{free_port()}"
+        )
         self.assertIn(b"for the sidecar to deliver", self.finish(self.writer(job=stepping(20))).stderr)
         time.sleep(1.5)
         self.assertIsNone(sidecar.poll())
@@ -95,7 +112,10 @@ class Shipping(Case):
         path.write_bytes(data[:-3])
         self.trainmeter("ship", "--spool", "spool")
         result = self.result()
-        self.assertEqual((result["status"], reasons(result)), ("lost", ["1 records never reached the store", "the agent went silent"]))
+        self.assertEqual(
+            (result["status"], reasons(result)),
+            ("lost", ["1 records never reached the store", "the agent went silent"]),
+        )
         self.assert_near(rate(result, "samples/s")["steady"], 800, 0.001)
 
     def test_a_spool_that_cannot_be_read_or_delivered_is_kept(self):
@@ -134,8 +154,13 @@ class Replicas:
         urls = [url for _, url in replicas]
         job = ["sh", "-c", '"$@"; cat', "sh", *stepping(100, samples=8)]
         flags = ["--run-id", "key:1", "--agents", "2", "--flush-timeout", "100s"]
-        agents = [self.start(AGENT, "run", "--collector", ",".join(urls), *flags, "--", *job, stdin=subprocess.PIPE) for _ in urls]
-        others = [self.start(AGENT, "run", "--collector", url, "--flush-timeout", "100s", "--", "true") for url in urls * 2]
+        agents = [
+            self.start(AGENT, "run", "--collector", ",".join(urls), *flags, "--", *job, stdin=subprocess.PIPE)
+            for _ in urls
+        ]
+        others = [
+            self.start(AGENT, "run", "--collector", url, "--flush-timeout", "100s", "--", "true") for url in urls * 2
+        ]
         for agent in others:
             self.finish(agent)
         for index, (process, url) in enumerate(replicas):
@@ -149,12 +174,20 @@ class Replicas:
             self.finish(agent)
         wait_for(lambda: not any("/open/" in path for path in self.paths()), "the runs to be closed")
         (result,) = [run for run in json.loads(self.trainmeter("list", "--json").stdout) if run["steps"]["observed"]]
-        self.assertEqual((result["status"], len(result["attempts"]), result["steps"]["observed"], reasons(result)), ("succeeded", 2, 100, []))
+        self.assertEqual(
+            (result["status"], len(result["attempts"]), result["steps"]["observed"], reasons(result)),
+            ("succeeded", 2, 100, []),
+        )
         self.assertEqual(self.stored("report.csv").count(b",succeeded,"), 5)
         self.trainmeter("verify")
 
     def srun(self, job, restarts):
-        slurm = {"SLURM_JOB_ID": "41", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "16", "SLURM_RESTART_COUNT": restarts}
+        slurm = {
+            "SLURM_JOB_ID": "41",
+            "SLURM_STEP_ID": "0",
+            "SLURM_STEP_NUM_TASKS": "16",
+            "SLURM_RESTART_COUNT": restarts,
+        }
         return [
             self.start(
                 *[TRAINMETER, "run", "--flush-timeout", "100s", *self.client(rank % 2), "--", "sh", "-c", job],
@@ -192,8 +225,13 @@ class ReplicasInDirectory(Replicas, InDirectory, Case):
     def test_a_run_that_fell_silent_while_the_collector_was_down_is_lost_and_then_revised(self):
         first, url = self.collector("--lease", "2s")
         flags = ["--collector", url, "--run-id", "it", "--flush-timeout", "1s"]
-        agent = self.start(AGENT, "run", *flags, "--", "sh", "-c", '"$@"; cat; echo late', "sh", *stepping(20), stdin=subprocess.PIPE)
-        wait_for(lambda: b"1 to 20" in self.finish(self.start("sh", "-c", '"$0" show it; true', TRAINMETER)).stdout, "the steps")
+        agent = self.start(
+            AGENT, "run", *flags, "--", "sh", "-c", '"$@"; cat; echo late', "sh", *stepping(20), stdin=subprocess.PIPE
+        )
+        wait_for(
+            lambda: b"1 to 20" in self.finish(self.start("sh", "-c", '"$0" show it; true', TRAINMETER)).stdout,
+            "the steps",
+        )
         first.kill()
         self.finish(agent, input=b"")
         _, url = self.collector("--lease", "2s")
@@ -213,15 +251,25 @@ class ReplicasInDirectory(Replicas, InDirectory, Case):
         self.put("broken/records/0-x.v9.pb.zst", b"")
         self.put(".trainmeter/open/broken", b"")
         self.collector("--lease", "2s")
-        wait_for(lambda: not (self.store / ".trainmeter/open/it").exists() and "report.csv" in self.paths(), "the repair")
+        wait_for(
+            lambda: not (self.store / ".trainmeter/open/it").exists() and "report.csv" in self.paths(), "the repair"
+        )
         self.assertEqual({path: self.stored(path) for path in before}, before)
 
     def test_a_long_run_is_compacted_as_it_goes(self):
         _, url = self.collector("--lease", "2s")
-        job = ["sh", "-c", 'until ls experiments/it/records | grep -q -- "-p1[.]"; do sleep 0.2; done; "$@"', "sh", *stepping(30)]
+        job = [
+            "sh",
+            "-c",
+            'until ls experiments/it/records | grep -q -- "-p1[.]"; do sleep 0.2; done; "$@"',
+            "sh",
+            *stepping(30),
+        ]
         agent = self.start(AGENT, "run", "--collector", url, "--run-id", "it", "--lead", "--", *job)
         for rank in range(1, 21):
-            self.call(AGENT, "run", "--collector", url, "--run-id", "it", "--agents", "21", "--rank", str(rank), "--", "true")
+            self.call(
+                AGENT, "run", "--collector", url, "--run-id", "it", "--agents", "21", "--rank", str(rank), "--", "true"
+            )
         self.finish(agent)
         result = self.result()
         self.assertEqual((len(result["attempts"]), result["steps"]["observed"], reasons(result)), (21, 30, []))
@@ -237,7 +285,9 @@ class ReplicasInBucket(Replicas, InBucket, Case):
     def test_nothing_is_acknowledged_while_the_store_hangs_and_sigterm_has_a_deadline(self):
         way, collector, url = self.behind_a_proxy("--drain-timeout", "1s")
         way.set_fault("stall")
-        done = self.call(AGENT, "run", "--collector", url, "--run-id", "it", "--flush-timeout", "1s", "--", *stepping(20))
+        done = self.call(
+            AGENT, "run", "--collector", url, "--run-id", "it", "--flush-timeout", "1s", "--", *stepping(20)
+        )
         self.assertIn(b"the records are kept", done.stderr)
         self.start(AGENT, "run", "--collector", url, "--", "sleep", "600")
         time.sleep(0.5)
@@ -245,7 +295,6 @@ class ReplicasInBucket(Replicas, InBucket, Case):
         self.finish(collector)
         self.assertEqual(self.paths(), [])
 
-    
 
 class Chaos(Case):
     @minio.s3
@@ -253,6 +302,12 @@ class Chaos(Case):
     @namespaces
     def test_a_few_rounds(self):
         script = Path(__file__).with_name("chaos.py")
-        done = subprocess.run(["unshare", "-rm", READERS, "-B", script, "--rounds", "12"], stdout=subprocess.PIPE, stderr=sys.stderr, text=True, check=False)
+        done = subprocess.run(
+            ["unshare", "-rm", READERS, "-B", script, "--rounds", "12"],
+            stdout=subprocess.PIPE,
+            stderr=sys.stderr,
+            text=True,
+            check=False,
+        )
         self.assertEqual(done.returncode, 0, done.stdout)
         self.assertEqual(json.loads(done.stdout)["rounds_passed"], 12)

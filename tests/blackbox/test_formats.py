@@ -12,7 +12,9 @@ class VersionOne(Case):
     def setUp(self):
         super().setUp()
         shutil.copytree(FIXTURE / "store", self.store)
-        self.results = {path.parts[-3]: json.loads(path.read_text()) for path in self.store.glob("*/result/result.json")}
+        self.results = {
+            path.parts[-3]: json.loads(path.read_text()) for path in self.store.glob("*/result/result.json")
+        }
 
     def assert_holds(self, new, old, path="result"):
         """Later versions may add keys and reword reasons."""

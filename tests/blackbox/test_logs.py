@@ -322,7 +322,7 @@ class Live(Case):
         self.assert_near(rate(self.measure(job), "steps/s")["steady"], 50, 0.05)
 
     def test_the_events_file_does_not_fill_its_disk(self):
-        job = """seq -f '{"step": %g, "note": "$0"}' 4000 | sed "s/.0\"/$0\"/" >> "$TRAINMETER_EVENTS"
+        job = """seq -f "{\\"step\\": %g, \\"note\\": \\"$0\\"}" 4000 >> "$TRAINMETER_EVENTS"
             until [ "$(du -k "$TRAINMETER_EVENTS" | cut -f1)" -lt 1100 ]; do sleep 0.1; done; wc -c < "$TRAINMETER_EVENTS"
         """
         self.assertEqual(self.measure(["sh", "-c", job, "x" * 1000])["steps"]["observed"], 4000)

@@ -13,14 +13,23 @@ NEEDED = ["qemu-system-x86_64", "rpc.nfsd", "modprobe", "cpio", "busybox"]
 PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 
-@tier("nfs", (TOOLS / "kernel.done").exists() and all(shutil.which(name, path=PATH) for name in NEEDED), "qemu, nfs-utils and Debian's kernel, which `tests/run --all` installs as root")
+@tier(
+    "nfs",
+    (TOOLS / "kernel.done").exists() and all(shutil.which(name, path=PATH) for name in NEEDED),
+    "qemu, nfs-utils and Debian's kernel, which `tests/run --all` installs as root",
+)
 class Nfs(Case):
     def test_in_a_virtual_machine(self):
         library_folder(False)
         settings = [f"TEST_BINARIES={BINARIES}", f"TEST_TOOLS={TOOLS}", "TEST_PATIENCE_S=300"]
         inside = ["env", *settings, sys.executable, "-B", Path(__file__).with_name("on_nfs.py"), "-v"]
         done = subprocess.run(
-            [ROOT / "tests/nfs/boot", TOOLS / "kernel", *inside], env={"PATH": PATH}, capture_output=True, text=True, timeout=1200, check=False
+            [ROOT / "tests/nfs/boot", TOOLS / "kernel", *inside],
+            env={"PATH": PATH},
+            capture_output=True,
+            text=True,
+            timeout=1200,
+            check=False,
         )
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
         self.assertRegex(done.stdout, r"Ran \d\d tests in \S+\s+OK\s")

@@ -208,7 +208,9 @@ class Directory(Suite, InDirectory, Case):
         )
         (self.folder / "experiments/it/self").symlink_to(".")
         self.assertEqual(len(self.measure(["true"])["attempts"]), 2)
-        self.assertFalse([entry for entry in json.loads(self.stored("it/manifest.json"))["files"] if "self" in entry["path"]])
+        self.assertFalse(
+            [entry for entry in json.loads(self.stored("it/manifest.json"))["files"] if "self" in entry["path"]]
+        )
 
     def test_output_is_capped_to_its_head_and_each_attempts_tail(self):
         for last in (100_000, 200_000):

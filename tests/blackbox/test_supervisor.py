@@ -241,7 +241,7 @@ class Signals(Case):
         result = self.wait_for_status("failed")
         self.assertEqual((result["end_reason"], result["exit_code"]), ("killed", None))
         wait_for(lambda: not succeeds("grep", "-q", "sleep", f"/proc/{job}/cmdline"), "the job's death")
-        self.assertEqual(list((self.folder / "tmp").iterdir()), [])
+        wait_for(lambda: not any((self.folder / "tmp").iterdir()), "the recorder to clean up")
 
     @namespaces
     def test_as_pid_1_we_reap_orphans_and_forward_signals(self):

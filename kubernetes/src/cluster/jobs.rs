@@ -122,12 +122,19 @@ fn for_keeping(mut manifest: Value) -> Value {
                     !["managedFields", "kubectl.kubernetes.io/last-applied-configuration"]
                         .contains(&key.as_str())
                 });
+                // Kubernetes' own fields, such as `key` and `secretName`, only point at secrets.
                 let name = object.get("name").map_or("", Json::text).to_owned();
-                object
-                    .iter_mut()
-                    .for_each(|(key, value)| clean(if key == "value" { &name } else { key }, value));
+                for (field, value) in object {
+                    match value {
+                        Value::String(text) if field == "value" => *text = redact::by_name(&name, text, &[]),
+                        Value::String(text) if key == "annotations" => {
+                            *text = redact::by_name(field, text, &[])
+                        }
+                        _ => clean(field, value),
+                    }
+                }
             }
-            Value::String(text) => *text = redact::by_name(key, text, &[]),
+            Value::String(text) => *text = redact::by_name("", text, &[]),
             _ => {}
         }
     }
