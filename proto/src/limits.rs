@@ -73,7 +73,8 @@ mod tests {
 
     #[test]
     fn each_limit_admits_its_own_size_and_refuses_one_more() {
-        let kinds: [(usize, fn(usize) -> Kind); 6] = [
+        type OfSize = fn(usize) -> Kind;
+        let kinds: [(usize, OfSize); 6] = [
             (LABELS, |count| {
                 let labels = (0..count).map(|number| (number.to_string(), String::new())).collect();
                 Kind::Start(Start { labels, ..Start::default() })

@@ -1,4 +1,4 @@
-"""Runs inside the machine that test_nfs.py boots. The product writes through one client, and we look through the server."""
+"""Runs in the machine that test_nfs.py boots. The product writes through a client, and we look at the server."""
 
 import subprocess
 import sys

@@ -43,7 +43,8 @@ class Host(Case):
 
     def test_what_a_shell_did_before_it_became_the_agent_is_not_the_jobs(self):
         burn = python("import time\nwhile time.process_time() < 0.8: pass")
-        script = 'head -c 9000000 /dev/zero > data; "$@"; "$@" & sleep 0.05; exec "$0" run --run-id it --interval 100ms -- sleep 0.4'
+        script = 'head -c 9000000 /dev/zero > data; "$@"; "$@" & sleep 0.05; '
+        script += 'exec "$0" run --run-id it --interval 100ms -- sleep 0.4'
         self.call("sh", "-c", script, TRAINMETER, *burn)
         (host,) = self.result()["hosts"]
         self.assertLess(host["cpu_s"], 0.1)

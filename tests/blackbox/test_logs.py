@@ -323,7 +323,8 @@ class Live(Case):
 
     def test_the_events_file_does_not_fill_its_disk(self):
         job = """seq -f "{\\"step\\": %g, \\"note\\": \\"$0\\"}" 4000 >> "$TRAINMETER_EVENTS"
-            until [ "$(du -k "$TRAINMETER_EVENTS" | cut -f1)" -lt 1100 ]; do sleep 0.1; done; wc -c < "$TRAINMETER_EVENTS"
+            until [ "$(du -k "$TRAINMETER_EVENTS" | cut -f1)" -lt 1100 ]; do sleep 0.1; done
+            wc -c < "$TRAINMETER_EVENTS"
         """
         self.assertEqual(self.measure(["sh", "-c", job, "x" * 1000])["steps"]["observed"], 4000)
         self.assertGreater(int(self.last.stdout), 4_000_000)

@@ -179,7 +179,8 @@ class Jobs(OnCluster):
         )
 
     def test_kubebench_gets_its_paths_and_its_files_are_collected(self):
-        script = """echo log > $KUBEBENCH_EXP_OUTPUT_PATH/worker0.log; echo '{"top1": 0.7}' > $KUBEBENCH_EXP_RESULT_PATH/result.json"""
+        script = """echo log > $KUBEBENCH_EXP_OUTPUT_PATH/worker0.log
+            echo '{"top1": 0.7}' > $KUBEBENCH_EXP_RESULT_PATH/result.json"""
         self.create(job("bench", template(script)))
         result = self.wait_for_run("succeeded")
         self.assertEqual(
