@@ -28,7 +28,7 @@ impl Attachments {
             return Err("the run's files are past 256 MiB in all, and the rest are only in its records");
         }
         let path = match name.split_once('/').filter(|_| size.is_some()) {
-            Some((folder @ ("output" | "result"), rest)) => {
+            Some((folder @ ("config" | "output" | "result"), rest)) => {
                 format!(
                     "{folder}/{member}/{}",
                     Vec::from_iter(rest.split('/').take(16).map(|part| names::stem(part, "file"))).join("/")
@@ -50,9 +50,18 @@ impl Attachments {
             |path: &str, folder: &str| path.strip_prefix(folder).is_some_and(|rest| rest.starts_with('/'));
         self.files.retain(|other, _| !is_below(other, &path) && !is_below(&path, other));
         if path.starts_with("result/") {
-            self.metrics.extend(json::object(&file).unwrap_or_default());
+            let object = json::object(&file).unwrap_or_default();
+            self.metrics.extend(test_results(&object).unwrap_or(object));
         }
         self.files.insert(path, file);
         Ok(())
     }
+}
+
+/// TensorFlow's `TestResults`, whose `wallTime` holds any figure.
+fn test_results(object: &Map<String, Value>) -> Option<Map<String, Value>> {
+    let entries = object.get("entries")?["entry"].as_array()?.iter();
+    entries
+        .map(|entry| Some((entry["name"].as_str()?.into(), json::number(&entry["wallTime"])?.into())))
+        .collect()
 }

@@ -7,7 +7,7 @@ use crate::progress::{Progress, StepRow};
 use crate::result::{GapResult, timestamp};
 use crate::sequence::Sequencer;
 use prost::Message;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use trainmeter_proto::{Kind, Record, Sample, StoredBatch};
 
 /// Past this, an attempt's gaps of one kind and reason are joined into one.
@@ -39,6 +39,8 @@ pub struct Fold {
     /// By instance: its attempt, and its order.
     instances: BTreeMap<u64, (u64, Sequencer)>,
     attempt_indexes: BTreeMap<u64, usize>,
+    /// The instances of those that have been taken.
+    addenda: BTreeSet<u64>,
     early_bytes: usize,
     is_second_reading: bool,
     pub(crate) digest: Digest,
@@ -51,6 +53,8 @@ pub(crate) struct Digest {
     pub progress: Progress,
     pub gaps: Vec<GapResult>,
     pub attachments: Attachments,
+    /// Files from outside the job, which outrank its own.
+    pub addenda: Attachments,
     pub records: u64,
     /// When the lead succeeded, unless it has started again since.
     lead_ended_s: Option<f64>,
@@ -64,6 +68,14 @@ impl Fold {
         else {
             return;
         };
+        if source.is_addendum {
+            if let (Some(Kind::Attachment(file)), true) = (first.kind(), self.addenda.insert(source.instance))
+            {
+                let _ = self.digest.addenda.push("attached", file);
+                self.digest.records += 1;
+            }
+            return;
+        }
         let attempts = &mut self.digest.attempts;
         let index = *self.attempt_indexes.entry(source.attempt).or_insert_with(|| {
             let mut attempt = Attempt::new(source, first, &stored);

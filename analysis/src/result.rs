@@ -115,6 +115,13 @@ pub struct Throughput {
     pub reported_source: Option<String>,
 }
 
+impl Throughput {
+    /// Ours if there is one, else the job's own.
+    pub fn rate(&self) -> Option<f64> {
+        self.steady.or(self.reported)
+    }
+}
+
 /// Where the time went. The parts add up to the run's duration.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]

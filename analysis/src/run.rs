@@ -55,8 +55,10 @@ impl Fold {
         }
         findings.extend(gpus.iter().filter(|gpu| !gpu.xids.is_empty()).map(xid_finding));
         let mut metrics = report.metrics;
-        metrics.append(&mut digest.attachments.metrics);
-        files.append(&mut digest.attachments.files);
+        for attached in [&mut digest.attachments, &mut digest.addenda] {
+            metrics.append(&mut attached.metrics);
+            files.append(&mut attached.files);
+        }
 
         let has_ended = ending.status != Status::Running;
         if span.is_none() {

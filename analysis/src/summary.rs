@@ -2,6 +2,7 @@
 
 use crate::result::{GpuResult, RunResult, Status, Throughput};
 use serde::Serialize;
+use serde_json::Value;
 
 const MOST_LISTED: usize = 5;
 
@@ -14,9 +15,10 @@ pub fn pretty_json(value: &impl Serialize) -> String {
 pub fn number(value: f64) -> String {
     let decimals = if value == 0.0 { 0.0 } else { (3.0 - value.abs().log10().floor()).clamp(0.0, 9.0) };
     let text = format!("{value:.*}", decimals as usize);
-    let (whole, fraction) = text.split_at(text.find('.').unwrap_or(text.len()));
+    let (sign, digits) = text.split_at(usize::from(value < 0.0));
+    let (whole, fraction) = digits.split_at(digits.find('.').unwrap_or(digits.len()));
     let groups = whole.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
-    Vec::from_iter(groups).join(",") + fraction
+    format!("{sign}{}{fraction}", Vec::from_iter(groups).join(","))
 }
 
 pub fn duration(seconds: f64) -> String {
@@ -37,7 +39,56 @@ pub fn printable(text: &str) -> String {
 /// Such as `98,304 tokens/s`.
 pub fn rate(entry: &Throughput) -> Option<String> {
     let per = if entry.scope == "device" { " per device" } else { "" };
-    Some(format!("{} {}{per}", number(entry.steady.or(entry.reported)?), entry.unit))
+    Some(format!("{} {}{per}", number(entry.rate()?), entry.unit))
+}
+
+/// Each row is its columns' titles and cells. A column with nothing in it is left out.
+pub fn table(rows: impl IntoIterator<Item = Vec<(String, Option<String>)>>) -> String {
+    let mut columns: Vec<Vec<String>> = Vec::new();
+    for row in rows {
+        for (index, (title, cell)) in row.into_iter().enumerate() {
+            if index == columns.len() {
+                columns.push(vec![printable(&title)]);
+            }
+            columns[index]
+                .push(cell.filter(|cell| !cell.is_empty()).map_or("-".into(), |cell| printable(&cell)));
+        }
+    }
+    columns.retain(|column| column[1..].iter().any(|cell| cell != "-"));
+    let widths = Vec::from_iter(
+        columns.iter().map(|column| column.iter().map(|cell| cell.chars().count()).max().unwrap_or(0)),
+    );
+    let line = |row: usize| {
+        let cells = columns
+            .iter()
+            .zip(&widths)
+            .map(|(column, width)| format!("{:width$}  ", column.get(row).map_or("-", |cell| cell)));
+        String::from_iter(cells).trim_end().to_owned() + "\n"
+    };
+    (0..columns.first().map_or(0, Vec::len)).map(line).collect()
+}
+
+/// Such as `bert, version 3`, for an evaluation.
+pub fn model(result: &RunResult) -> Option<String> {
+    let version =
+        result.labels.get("model_version").map_or(String::new(), |version| format!(", version {version}"));
+    Some(format!("{}{version}", result.labels.get("model")?))
+}
+
+/// The first few that are single values.
+pub fn metrics(result: &RunResult) -> Option<String> {
+    const MOST: usize = 8;
+    let shown = result.metrics.iter().filter_map(|(name, value)| match value {
+        Value::Number(value) if value.is_f64() => Some(format!("{name} {}", number(value.as_f64()?))),
+        Value::Number(_) | Value::Bool(_) => Some(format!("{name} {value}")),
+        Value::String(text) => Some(format!("{name} {text:.40}")),
+        _ => None,
+    });
+    let shown = Vec::from_iter(shown.take(MOST));
+    let more = Some(result.metrics.len() - shown.len())
+        .filter(|&more| more > 0)
+        .map(|more| format!("and {more} more"));
+    (!shown.is_empty()).then(|| Vec::from_iter(shown.into_iter().chain(more)).join(", "))
 }
 
 /// `location` says where the run's files are, if it has any.
@@ -52,6 +103,8 @@ pub fn render(result: &RunResult, location: Option<&str>) -> String {
     };
     section("throughput", throughput(result));
     section("steps", steps(result).into_iter().collect());
+    section("model", model(result).into_iter().collect());
+    section("metrics", metrics(result).into_iter().collect());
     section("GPUs", gpus(result));
     section("efficiency", efficiency(result).into_iter().collect());
     section(
@@ -188,7 +241,7 @@ mod tests {
 
     #[test]
     fn numbers_read_at_a_glance() {
-        let shown = [1_234_567.8, 999.96, 98.7654, 0.039_147_6, 0.0].map(number);
-        assert_eq!(shown, ["1,234,568", "1,000.0", "98.77", "0.03915", "0"]);
+        let shown = [1_234_567.8, 999.96, 98.7654, 0.039_147_6, 0.0, -123.4].map(number);
+        assert_eq!(shown, ["1,234,568", "1,000.0", "98.77", "0.03915", "0", "-123.4"]);
     }
 }

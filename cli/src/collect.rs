@@ -8,7 +8,6 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::signal::unix::{SignalKind, signal};
 use trainmeter_agent::cli;
 use trainmeter_collector::access::{Gate, TokenFile};
 use trainmeter_collector::archive;
@@ -55,6 +54,9 @@ pub struct Collect {
     /// The certificate's PEM key
     #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "Access")]
     tls_key: Option<PathBuf>,
+    /// The certificate's CA, to hand to `submit` at /ca.crt
+    #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "Access")]
+    tls_ca: Option<PathBuf>,
     /// Listen beyond this machine without authentication, so that anyone can write runs and read results
     #[arg(long, help_heading = "Access")]
     insecure: bool,
@@ -73,13 +75,7 @@ pub fn become_a_service() -> Result<impl Future<Output = ()>> {
     // Each client takes a descriptor, and the usual soft limit is 1,024.
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
+    crate::stop_signal()
 }
 
 impl Collect {
@@ -136,7 +132,17 @@ impl Collect {
         http.iter().for_each(|http| tracing::info!("serving HTTP on {}", http.address));
         tracing::info!("writing to {store}{}; listening on {}", store.with_credentials(), grpc.address);
         let settings = Settings { lease: self.lease.lease, most_agents: self.max_agents, is_embedded: false };
-        Ok(Service { store, settings, gate, jobs, grpc, http, archive, drain_timeout: self.drain_timeout })
+        Ok(Service {
+            store,
+            settings,
+            gate,
+            jobs,
+            grpc,
+            http,
+            ca_file: self.tls_ca,
+            archive,
+            drain_timeout: self.drain_timeout,
+        })
     }
 
     /// An archive that is away must not keep agents from being heard.

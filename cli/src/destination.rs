@@ -25,6 +25,11 @@ pub struct Credentials {
 }
 
 impl Credentials {
+    /// `s3` replaces `AWS_*` variables.
+    pub async fn open(self, location: &Location, access: Access, s3: &[(&str, String)]) -> Result<Store> {
+        Store::open_with(location, self.instance_credentials, access, s3).await
+    }
+
     pub async fn open_archive(self, location: &Location) -> Result<Store> {
         Store::open(location, self.instance_credentials, Access::Archive).await
     }

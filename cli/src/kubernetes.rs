@@ -4,7 +4,6 @@ use crate::collect::{address, become_a_service};
 use crate::{plural, print};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
-use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -13,7 +12,7 @@ use trainmeter_agent::user;
 use trainmeter_analysis::summary::pretty_json;
 use trainmeter_collector::server::{Listener, Tls};
 use trainmeter_kubernetes::cluster::Cluster;
-use trainmeter_kubernetes::inject::{self, Entrypoint, Settings, Token};
+use trainmeter_kubernetes::inject::{self, Entrypoint, Settings, Token, quantity};
 use trainmeter_kubernetes::manifests::{self, Target};
 use trainmeter_kubernetes::registry::{self, Registries};
 use trainmeter_kubernetes::{webhook, yaml};
@@ -44,40 +43,30 @@ struct InjectionFlags {
     #[arg(long)]
     no_sidecar: bool,
     /// What each of our containers requests, and is limited to
-    #[arg(long, value_name = "QUANTITY", default_value = "200m", value_parser = quantity)]
+    #[arg(long, value_name = "QUANTITY", default_value = inject::DEFAULT_CPU, value_parser = quantity)]
     cpu: String,
-    #[arg(long, value_name = "QUANTITY", default_value = "128Mi", value_parser = quantity)]
+    #[arg(long, value_name = "QUANTITY", default_value = inject::DEFAULT_MEMORY, value_parser = quantity)]
     memory: String,
     #[command(flatten)]
     registries: Registries,
 }
 
-/// A wrong one would have every injected pod rejected.
-fn quantity(text: &str) -> Result<String, String> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let is_valid = number.parse::<f64>().is_ok_and(|number| number > 0.0)
-        && ["", "m", "k", "M", "G", "Ki", "Mi", "Gi"].contains(&unit);
-    is_valid.then(|| text.into()).ok_or_else(|| "expected a quantity, such as 200m or 128Mi".into())
+/// It goes into an annotation, for all to read.
+pub fn ca_for_pods(text: String) -> Result<String> {
+    ensure!(
+        text.contains("BEGIN CERTIFICATE") && !text.contains("PRIVATE KEY"),
+        "--ca-file must hold PEM certificates, and no key"
+    );
+    ensure!(
+        text.len() <= 64 << 10,
+        "--ca-file is too large for a pod to carry; name only the collector's CA"
+    );
+    Ok(text.trim_start_matches('\u{feff}').replace('\r', ""))
 }
 
 impl InjectionFlags {
     fn settings(&self) -> Result<Settings> {
-        let read_ca = |path: &PathBuf| {
-            let text =
-                std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-            // It goes into an annotation, for all to read.
-            ensure!(
-                text.contains("BEGIN CERTIFICATE") && !text.contains("PRIVATE KEY"),
-                "{} must hold PEM certificates, and no key",
-                path.display()
-            );
-            ensure!(
-                text.len() <= 64 << 10,
-                "{} is too large for a pod to carry; name only the collector's CA",
-                path.display()
-            );
-            Ok(text.trim_start_matches('\u{feff}').replace('\r', ""))
-        };
+        let read_ca = |path: &PathBuf| ca_for_pods(String::from_utf8_lossy(&crate::read_input(path)?).into());
         Ok(Settings {
             image: self.image.clone(),
             pull_policy: self.pull_policy.clone(),
@@ -106,13 +95,8 @@ pub struct Inject {
 
 /// A file's documents and the pod templates in them.
 pub fn read_jobs(path: &Path) -> Result<(Vec<Value>, Vec<Target>)> {
-    let mut file = Vec::new();
-    let read =
-        if path == "-" { io::stdin().read_to_end(&mut file).map(|_| file) } else { std::fs::read(path) };
-    let documents = read
-        .map_err(Into::into)
-        .and_then(|file| yaml::read(&file))
-        .with_context(|| format!("cannot read {}", path.display()))?;
+    let documents =
+        yaml::read(&crate::read_input(path)?).with_context(|| format!("cannot read {}", path.display()))?;
     let targets = manifests::targets(&documents)?;
     ensure!(
         !targets.is_empty(),
@@ -162,14 +146,16 @@ impl Inject {
                 "note: the pods start only on nodes that have {DEFAULT_IMAGE}; --image names your registry's copy"
             ));
         }
-        print(&match &documents[..] {
-            [one] if self.json => pretty_json(one),
-            several if self.json => {
-                pretty_json(&json!({"apiVersion": "v1", "kind": "List", "items": several}))
-            }
-            all => yaml::write(all)?,
-        })
+        print_manifests(&documents, self.json)
     }
+}
+
+pub fn print_manifests(documents: &[Value], as_json: bool) -> Result<()> {
+    print(&match documents {
+        [one] if as_json => pretty_json(one),
+        several if as_json => pretty_json(&json!({"apiVersion": "v1", "kind": "List", "items": several})),
+        all => yaml::write(all)?,
+    })
 }
 
 #[derive(clap::Args)]

@@ -4,11 +4,15 @@ mod archive;
 mod collect;
 mod destination;
 mod doctor;
+mod files;
+mod import;
 mod kubernetes;
 mod parse;
 mod read;
 mod remove;
+mod results;
 mod selection;
+mod submit;
 
 use clap::Parser;
 use destination::Target;
@@ -35,6 +39,16 @@ enum Command {
     Show(read::Show),
     /// Get a result from a saved log
     Parse(Box<parse::Parse>),
+    /// Copy a run's files to a folder
+    Download(files::Download),
+    /// Add a JSON file's values to a run's metrics
+    Attach(files::Attach),
+    /// Run the jobs of a file on Kubernetes, wait for them, and print their results
+    Submit(Box<submit::Submit>),
+    /// Evaluate a model on Kubernetes, with the flags of `arena evaluate model`
+    Evaluate(Box<submit::Evaluate>),
+    /// Make runs of the results that kubebench or the EKS runner left
+    Import(import::Import),
     /// Receive records from agents and write them to a store
     Collector(collect::Collect),
     /// Add the agent to the jobs in a file of Kubernetes manifests
@@ -68,12 +82,17 @@ enum Command {
 
 fn main() -> ExitCode {
     let (command, matches) = cli::parse();
-    cli::exit(match command {
+    let outcome = match command {
         Command::Run { options, .. } if options.sidecar => return run::run(*options, Default::default()),
         Command::Run { target, options } => return run::run(*options, target.settle(&matches).destination()),
         Command::List(list) => block_on(list.run()),
         Command::Show(show) => block_on(show.run()),
         Command::Parse(parse) => block_on(parse.run()),
+        Command::Download(command) => block_on(command.run()),
+        Command::Attach(command) => block_on(command.run()),
+        Command::Submit(command) => block_on(command.run()),
+        Command::Evaluate(command) => block_on(command.run()),
+        Command::Import(command) => block_on(command.run()),
         Command::Collector(collect) => block_on(collect.run()),
         Command::Inject(inject) => block_on(inject.run()),
         Command::Webhook(webhook) => block_on(webhook.run()),
@@ -94,7 +113,49 @@ fn main() -> ExitCode {
             recorder::record(async move || target.link().await)
         }
         Command::Probe(options) => probe::serve(&options),
+    };
+    match outcome.as_ref().err().and_then(|error| error.downcast_ref()) {
+        Some(Exit(code)) => ExitCode::from(*code),
+        None => cli::exit(outcome),
+    }
+}
+
+/// An error that is only an exit code, since all has been said.
+#[derive(Debug)]
+struct Exit(u8);
+
+impl Exit {
+    const INTERRUPTED: Self = Self(130);
+}
+
+impl std::fmt::Display for Exit {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "exit code {}", self.0)
+    }
+}
+
+/// The wait for the next SIGTERM or SIGINT.
+fn stop_signal() -> anyhow::Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
     })
+}
+
+/// `-` is standard input.
+fn read_input(path: &std::path::Path) -> anyhow::Result<Vec<u8>> {
+    use std::io::Read;
+    let mut content = Vec::new();
+    let read = if path == "-" {
+        std::io::stdin().read_to_end(&mut content).map(|_| content)
+    } else {
+        std::fs::read(path)
+    };
+    anyhow::Context::with_context(read, || format!("cannot read {}", path.display()))
 }
 
 fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {

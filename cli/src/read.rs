@@ -1,14 +1,15 @@
 //! `trainmeter list` and `trainmeter show`
 
-use crate::destination::StoreFlags;
 use crate::print;
+use crate::results::ResultsFlags;
 use anyhow::Result;
 use std::time::Duration;
 use trainmeter_agent::{cli, user};
 use trainmeter_analysis::RunResult;
-use trainmeter_analysis::summary::{self, pretty_json, printable};
+use trainmeter_analysis::summary::{self, pretty_json};
 use trainmeter_collector::catalog::{self, Catalog};
 use trainmeter_collector::store::Store;
+use trainmeter_kubernetes::plan::pair;
 use trainmeter_proto::names;
 
 /// Agents speak once a second.
@@ -28,13 +29,17 @@ fn lease(text: &str) -> Result<Duration, String> {
 
 #[derive(clap::Args)]
 pub struct List {
-    #[command(flatten)]
-    store: StoreFlags,
-    #[command(flatten)]
-    lease: Lease,
+    /// Only runs of this name
+    #[arg(long)]
+    name: Option<String>,
+    /// Only runs with this label, such as model=bert; may be repeated
+    #[arg(long, value_name = "K=V", value_parser = pair)]
+    label: Vec<(String, String)>,
     /// Print every run's whole result
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    results: ResultsFlags,
 }
 
 #[derive(clap::Args)]
@@ -42,13 +47,11 @@ pub struct Show {
     /// The run, as `list` names it
     #[arg(value_parser = run_id)]
     id: String,
-    #[command(flatten)]
-    store: StoreFlags,
-    #[command(flatten)]
-    lease: Lease,
     /// Print the whole result
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    results: ResultsFlags,
 }
 
 /// Completing a folder's name in the shell adds a slash.
@@ -72,11 +75,18 @@ pub async fn catalog(store: &Store, lease: Duration) -> Result<Catalog> {
 
 impl List {
     pub async fn run(self) -> Result<()> {
-        let store = self.store.for_reading().await?;
-        match &catalog(&store, self.lease.lease).await?.runs[..] {
+        let results = self.results.open().await?;
+        let mut runs = results.list().await?;
+        let is_filtered = !runs.is_empty();
+        runs.retain(|run| self.name.as_ref().is_none_or(|name| run.name == *name));
+        runs.retain(|run| self.label.iter().all(|(key, value)| run.labels.get(key) == Some(value)));
+        match &runs[..] {
             runs if self.json => print(&pretty_json(&runs)),
             [] => {
-                user::say(&format!("there are no runs in {store}"));
+                user::say(&format!(
+                    "there are no {}runs in {results}",
+                    if is_filtered { "such " } else { "" }
+                ));
                 Ok(())
             }
             runs => print(&table(runs)),
@@ -85,33 +95,27 @@ impl List {
 }
 
 pub fn table(runs: &[RunResult]) -> String {
-    let row = |run: &RunResult| {
+    summary::table(runs.iter().map(|run| {
+        let model = run.labels.get("model").cloned();
         let cells = [
-            Some(run.id.clone()),
-            Some(run.status.to_string()),
-            run.started_at.clone(),
-            run.duration_s.map(summary::duration),
-            (!run.gpus.is_empty()).then(|| run.gpus.len().to_string()),
-            run.throughput.first().and_then(summary::rate),
+            ("ID", Some(run.id.clone())),
+            ("STATUS", Some(run.status.to_string())),
+            ("STARTED", run.started_at.clone()),
+            ("DURATION", run.duration_s.map(summary::duration)),
+            ("GPUS", (!run.gpus.is_empty()).then(|| run.gpus.len().to_string())),
+            ("THROUGHPUT", run.throughput.first().and_then(summary::rate)),
+            ("MODEL", model.clone()),
+            ("VERSION", run.labels.get("model_version").cloned()),
+            ("METRICS", model.and(summary::metrics(run))),
         ];
-        cells.map(|cell| printable(cell.as_deref().unwrap_or("-")))
-    };
-    let header = ["ID", "STATUS", "STARTED", "DURATION", "GPUS", "THROUGHPUT"].map(String::from);
-    let rows: Vec<[String; 6]> = [header].into_iter().chain(runs.iter().map(row)).collect();
-    let widths: [usize; 6] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    let line = |row: &[String; 6]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
-        String::from_iter(cells).trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
+        cells.map(|(title, cell)| (title.to_owned(), cell)).into()
+    }))
 }
 
 impl Show {
     pub async fn run(self) -> Result<()> {
-        let store = self.store.for_reading().await?;
-        let result = catalog::show(&store, &self.id, self.lease.lease).await?;
-        print_result(&result, Some(&store.locate(&self.id)), self.json)
+        let results = self.results.open().await?;
+        print_result(&results.show(&self.id).await?, Some(&results.locate(&self.id)), self.json)
     }
 }
 

@@ -8,6 +8,7 @@ pub mod access;
 pub mod archive;
 pub mod catalog;
 mod derive;
+pub mod files;
 mod folder;
 pub mod ingest;
 pub mod jobs;
@@ -33,7 +34,7 @@ fn sha256_hex(hasher: sha2::Sha256) -> String {
     digest.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn sha256_of(bytes: &[u8]) -> String {
+pub fn sha256_of(bytes: &[u8]) -> String {
     sha256_hex(sha2::Digest::new_with_prefix(bytes))
 }
 
@@ -47,4 +48,10 @@ fn generator() -> fastrand::Rng {
 fn random_word(length: usize) -> String {
     let mut generator = generator();
     (0..length).map(|_| generator.digit(36)).collect()
+}
+
+/// `<name>-<YYYYMMDDHHMM>-<4 of 0-9a-z>`
+pub fn new_run_id(name: &str) -> String {
+    let minute = jiff::Timestamp::now().strftime("%Y%m%d%H%M");
+    format!("{}-{minute}-{}", trainmeter_proto::names::stem(name, "run"), random_word(4))
 }

@@ -81,7 +81,10 @@ agent:
 auth:
   enabled: true
   # A Secret whose key `tokens` has more tokens, as for `collector --token-file`.
+  # Without clusterScoped it replaces the chart's, and its key `token` is the one that jobs use.
   tokensSecret: ""
+  # Who may reach the collector through the API server. They still need a token for a namespace's runs.
+  userGroups: ["system:authenticated"]
 
 tls:
   # The chart makes a CA and a certificate that last ten years, unless cert-manager is to.

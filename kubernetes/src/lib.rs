@@ -4,16 +4,24 @@
 //! place in one of the job [`kinds`]. The [`webhook`] and [`manifests`] are its
 //! two callers, and may ask a [`registry`] for an image's entry point. The
 //! [`cluster`] tells a collector who is calling and which job a pod is of.
+//!
+//! For `submit`, a [`file`](mod@file) is read into a [`plan`], and [`state`] tells how its jobs stand.
 
 mod cache;
 pub mod cluster;
+pub mod file;
 pub mod inject;
 pub mod kinds;
+pub mod legacy;
 pub mod manifests;
+pub mod plan;
+mod redacted;
 pub mod registry;
+pub mod state;
 pub mod webhook;
 pub mod yaml;
 
+use redacted::redacted;
 use serde_json::Value;
 
 /// The label that asks for injection, with the value `"true"`.

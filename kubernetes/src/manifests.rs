@@ -33,11 +33,15 @@ pub fn targets(documents: &[Value]) -> Result<Vec<Target>> {
     Ok(targets)
 }
 
+pub fn needs_webhook(job: &Value) -> bool {
+    Kind::of(job) == Some(Kind::RayJob) || job["kind"] == "TrainJob"
+}
+
 fn targets_in(object: &Value, document: usize, at: &str) -> Result<Vec<Target>> {
     let name = object["metadata"]["name"].as_str().unwrap_or(object["metadata"]["generateName"].text());
     let title = format!("{} {name}", object["kind"].text());
     let (kind, job, within) = match (Kind::of(object), object["kind"].text()) {
-        (Some(Kind::RayJob), _) | (_, "TrainJob") => bail!(
+        _ if needs_webhook(object) => bail!(
             "{title}: its operator writes the pods' commands, so only the webhook can wrap them; label its pods {INJECT_LABEL}=true"
         ),
         (Some(kind), _) => (kind, object, ""),
@@ -75,6 +79,10 @@ fn targets_in(object: &Value, document: usize, at: &str) -> Result<Vec<Target>> 
 }
 
 impl Target {
+    pub fn label_for_webhook(&self, documents: &mut [Value]) {
+        documents[self.document].pointer_mut(&self.pointer).map(inject::label_for_webhook);
+    }
+
     pub fn inject(
         &self,
         documents: &mut [Value],

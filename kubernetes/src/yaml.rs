@@ -3,21 +3,29 @@
 use anyhow::{Result, anyhow};
 use serde_json::Value;
 
-/// Every document that is not empty. JSON is YAML too.
-pub fn read(file: &[u8]) -> Result<Vec<Value>> {
+pub(crate) fn decode(file: &[u8]) -> Result<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&Vec::from_iter(rest.as_chunks().0.iter().copied().map(unit)))
+    };
     let text = match file {
-        [0xff, 0xfe, rest @ ..] => String::from_utf16_lossy(&Vec::from_iter(
-            rest.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair)),
-        )),
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         _ => String::from_utf8(file.into()).map_err(|_| anyhow!("it is not UTF-8 text"))?,
     };
-    let options = serde_saphyr::options! {
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+pub(crate) fn options() -> serde_saphyr::Options {
+    serde_saphyr::options! {
         // `defaultMode: 0644`
         legacy_octal_numbers: true,
         duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
-    };
-    let documents: Vec<Value> =
-        serde_saphyr::from_multiple_with_options(text.trim_start_matches('\u{feff}'), options)?;
+    }
+}
+
+/// Every document that is not empty. JSON is YAML too.
+pub fn read(file: &[u8]) -> Result<Vec<Value>> {
+    let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&decode(file)?, options())?;
     Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
 }
 

@@ -5,6 +5,8 @@ use crate::{Batch, Kind, Record, Source, names};
 /// One gRPC message, before and after decompression.
 pub const MESSAGE_BYTES: usize = 4 << 20;
 pub const RECORD_BYTES: usize = 1536 << 10;
+/// A JSON file whose values join the metrics.
+pub const ATTACHMENT_BYTES: usize = 1 << 20;
 /// A step or a fact, which comes from one line of output.
 pub const LINE_RECORD_BYTES: usize = 128 << 10;
 /// A run's name, a role, a node, or a label's name or value.

@@ -41,7 +41,11 @@ def succeeds(*command):
 
 
 READERS = tool("readers/bin/python")
-readers = tier("readers", succeeds(READERS, "-c", "import duckdb, pyarrow, tqdm"), "duckdb, pyarrow and tqdm")
+readers = tier(
+    "readers",
+    succeeds(READERS, "-c", "import duckdb, jsonschema, pyarrow, tqdm, yaml"),
+    "duckdb, pyarrow and more from pip",
+)
 
 
 OPENSSL = tool("services/bin/openssl")
@@ -191,6 +195,9 @@ class Case(unittest.TestCase):
             return re.search(r"listening on (\S+)\n", log.read_text())
 
         return process, f"http://{wait_for(address, 'the collector')[1]}"
+
+    def http_url(self, collector):
+        return "http://" + re.search(r"serving HTTP on (\S+)", collector.log.read_text())[1]
 
     def query(self, sql):
         """Asks DuckDB, in the store's folder."""

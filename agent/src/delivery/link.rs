@@ -36,7 +36,7 @@ impl Pass {
         ]
     }
 
-    fn authorization(&self) -> Result<Option<AsciiMetadataValue>> {
+    pub fn token(&self) -> Result<Option<String>> {
         let Some(path) = &self.token_file else {
             return Ok(None);
         };
@@ -46,21 +46,35 @@ impl Pass {
             .lines()
             .filter_map(|line| line.split_whitespace().next())
             .filter(|word| !word.starts_with('#'));
-        let token = lines.next().filter(|_| lines.next().is_none());
-        let value = token.and_then(|token| format!("Bearer {token}").parse::<AsciiMetadataValue>().ok());
-        let mut value = value.with_context(|| format!("{} must hold one token", path.display()))?;
-        value.set_sensitive(true);
-        Ok(Some(value))
+        let token = lines
+            .next()
+            .filter(|token| lines.next().is_none() && token.chars().all(|c| c.is_ascii_graphic()));
+        Ok(Some(token.with_context(|| format!("{} must hold one token", path.display()))?.into()))
+    }
+
+    fn authorization(&self) -> Result<Option<AsciiMetadataValue>> {
+        let mut value =
+            self.token()?.map(|token| AsciiMetadataValue::try_from(format!("Bearer {token}"))).transpose()?;
+        value.iter_mut().for_each(|value| value.set_sensitive(true));
+        Ok(value)
+    }
+
+    /// As PEM.
+    pub fn ca(&self) -> Result<Option<String>> {
+        let Some(path) = &self.ca_file else {
+            return Ok(None);
+        };
+        let text = read(path)?;
+        ensure!(text.contains("-----BEGIN CERTIFICATE-----"), "{} holds no PEM certificate", path.display());
+        Ok(Some(text))
     }
 
     fn tls(&self) -> Result<ClientTlsConfig> {
         let config = ClientTlsConfig::new().timeout(CONNECT_TIMEOUT);
-        let Some(path) = &self.ca_file else {
-            return Ok(config.with_native_roots());
-        };
-        let text = read(path)?;
-        ensure!(text.contains("-----BEGIN CERTIFICATE-----"), "{} holds no PEM certificate", path.display());
-        Ok(config.ca_certificate(Certificate::from_pem(text)))
+        Ok(match self.ca()? {
+            Some(ca) => config.ca_certificate(Certificate::from_pem(ca)),
+            None => config.with_native_roots(),
+        })
     }
 }
 

@@ -33,6 +33,18 @@ fn files_in(folder: &Path, files: &mut Vec<(u64, PathBuf)>) {
     }
 }
 
+/// A file as records that are small enough.
+pub fn pieces(path: &str, data: &[u8]) -> impl Iterator<Item = Kind> {
+    (0..data.len().max(1)).step_by(PIECE_BYTES).map(move |offset| {
+        Kind::Attachment(Attachment {
+            name: path.into(),
+            data: data[offset..data.len().min(offset + PIECE_BYTES)].to_vec(),
+            offset: offset as u64,
+            size: Some(data.len() as u64),
+        })
+    })
+}
+
 /// The smallest first, so that a checkpoint costs no result.
 pub fn gather(root: &Path, at_ns: i64, mut record: impl FnMut(Kind)) {
     let (mut files, mut budget, mut left_out) = (Vec::new(), MOST_BYTES, Vec::new());
@@ -47,15 +59,7 @@ pub fn gather(root: &Path, at_ns: i64, mut record: impl FnMut(Kind)) {
             continue;
         }
         budget -= size;
-        for offset in (0..data.len().max(1)).step_by(PIECE_BYTES) {
-            let piece = data[offset..data.len().min(offset + PIECE_BYTES)].to_vec();
-            record(Kind::Attachment(Attachment {
-                name: name.clone(),
-                data: piece,
-                offset: offset as u64,
-                size: Some(data.len() as u64),
-            }));
-        }
+        pieces(&name, &data).for_each(&mut record);
     }
     if let [first, others @ ..] = &left_out[..] {
         let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };

@@ -1,7 +1,7 @@
 //! The recorder: turns what the supervisor, the events file, the host and the
 //! probe say into records, and sees them delivered.
 
-pub(crate) mod collect;
+pub mod collect;
 mod departure;
 mod events;
 pub(crate) mod follow;
@@ -163,6 +163,7 @@ fn source(briefing: &Briefing) -> Source {
         rank: identity.rank,
         attempt: briefing.attempt,
         instance: random_id(),
+        is_addendum: false,
         node: node.or_else(|| sysinfo::System::host_name().ok()).unwrap_or_default(),
     }
 }

@@ -5,9 +5,7 @@ use anyhow::ensure;
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use trainmeter_proto::{Attachment, json};
-
-const LARGEST_BYTES: u64 = 1 << 20;
+use trainmeter_proto::{Attachment, json, limits};
 
 /// Changes whenever the file is written or replaced.
 pub type Version = (u64, i64, i64);
@@ -37,6 +35,6 @@ fn read_if_new(path: &str, before_the_job: Option<Version>) -> anyhow::Result<Ve
     ensure!(current_version(path) != before_the_job, "this job did not write it");
     let metadata = fs::metadata(path)?;
     ensure!(metadata.is_file(), "it is not a regular file");
-    ensure!(metadata.len() <= LARGEST_BYTES, "it is larger than 1 MiB");
+    ensure!(metadata.len() <= limits::ATTACHMENT_BYTES as u64, "it is larger than 1 MiB");
     Ok(fs::read(path)?)
 }

@@ -34,6 +34,8 @@ pub struct SavedLog {
     /// Taken at the end of the input.
     readers: Option<(Lines, OutputKeeper)>,
     found: Vec<Observation>,
+    /// To be recorded after the last line.
+    closing: Vec<Kind>,
     source: Source,
     offset: u64,
     sequence: u64,
@@ -96,6 +98,7 @@ impl SavedLog {
             first_chunk: Some(chunk),
             readers: Some((lines, OutputKeeper::new(start.max_output_bytes))),
             found: vec![(0, Kind::Start(start))],
+            closing: Vec::new(),
             source: Source {
                 run_key: description.run_id.clone().unwrap_or_else(|| format!("random:{attempt:016x}")),
                 run_name: description.name.as_deref().unwrap_or(name).into(),
@@ -108,6 +111,13 @@ impl SavedLog {
             sequence: 0,
             unix_ns: now_unix_ns(),
         })
+    }
+
+    /// As one of a run's several logs, whose records have the same identity each time.
+    pub fn of_member(mut self, role: &str, rank: Option<u32>, identity: u64, closing: Vec<Kind>) -> Self {
+        self.source =
+            Source { role: role.into(), rank, attempt: identity, instance: identity, ..self.source };
+        Self { closing, ..self }
     }
 
     fn read_more(&mut self) -> io::Result<()> {
@@ -127,6 +137,7 @@ impl SavedLog {
                 }
             }
             keeper.finish(found);
+            found.extend(self.closing.drain(..).map(|kind| (0, kind)));
             let output_bytes = Some(self.offset);
             found.push((0, Kind::Exit(Exit { output_bytes, ..Exit::default() })));
         } else if let Some((lines, keeper)) = &mut self.readers {

@@ -120,7 +120,7 @@ impl Progress {
 /// They stand beside the result's own keys, and must not replace one.
 fn is_kubebench_key(name: &str) -> bool {
     let own = serde_json::to_value(RunResult::default()).unwrap_or_default();
-    own.get(name).is_none() && name != "collectives"
+    own.get(name).is_none() && !["collectives", "namespace"].contains(&name)
 }
 
 fn describe_steps(source: &Source<'_>, voice: &Voice<'_>, span: Option<(f64, f64)>, report: &mut Report) {

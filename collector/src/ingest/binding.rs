@@ -12,9 +12,8 @@ pub async fn bind(store: &Store, source: &Source, caller: &Caller) -> Result<Str
     // The same key in two namespaces is two runs.
     let scope = caller.namespace.as_ref().map_or(String::new(), |namespace| format!("{namespace}/"));
     let path = format!("{}/{scope}{}", layout::RUN_KEYS, crate::sha256_of(source.run_key.as_bytes()));
-    let minute = jiff::Timestamp::now().strftime("%Y%m%d%H%M");
     let id = loop {
-        let id = format!("{}-{minute}-{}", names::stem(&source.run_name, "run"), crate::random_word(4));
+        let id = crate::new_run_id(&source.run_name);
         // A sweep that starts a thousand runs in a minute would draw one twice. The marker claims it.
         if store.files(&id).await?.is_empty()
             && store.create(&layout::open_marker(&id), Default::default()).await?

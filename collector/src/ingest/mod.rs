@@ -4,7 +4,8 @@ mod binding;
 mod commit;
 mod open_run;
 
-use crate::access::{Caller, Refusal};
+use crate::access::{self, Caller, Refusal};
+use crate::records::Listing;
 use crate::store::{Store, layout};
 use anyhow::Result;
 use open_run::OpenRun;
@@ -15,7 +16,9 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{OnceCell, Semaphore, watch};
 use trainmeter_analysis::RunResult;
-use trainmeter_proto::{Ack, StoredBatch, limits, names};
+use trainmeter_proto::{
+    Ack, Attachment, Batch, Kind, Record, Source, StoredBatch, json, limits, names, now_unix_ns,
+};
 
 /// Batches that wait for the store. Past this, streams are not read.
 const MOST_WAITING_BYTES: usize = 64 << 20;
@@ -105,6 +108,47 @@ impl Collector {
                 pause: run.lead_has_succeeded(),
             })
         })
+    }
+
+    /// Keeps a JSON object with a run, whose metrics it joins.
+    pub async fn attach(
+        &self,
+        id: &str,
+        name: &str,
+        data: Vec<u8>,
+        caller: &Caller,
+    ) -> Result<RunResult, Refusal> {
+        access::check_reader(&self.store, id, caller).await?;
+        if Listing::of(&self.store, id).await?.is_empty() {
+            return Err(Refusal::NotFound(format!("there is no run {id}")));
+        }
+        if data.len() > limits::ATTACHMENT_BYTES {
+            return Err(Refusal::Invalid("it is larger than 1 MiB".into()));
+        }
+        json::object(&data).map_err(Refusal::Invalid)?;
+        let payload = Kind::Attachment(Attachment { name: name.into(), data, ..Attachment::default() })
+            .into_payload_bytes();
+        let instance = crate::generator().u64(..);
+        let batch = Batch {
+            source: Some(Source {
+                run_key: id.into(),
+                attempt: instance,
+                instance,
+                is_addendum: true,
+                ..Source::default()
+            }),
+            records: vec![Record {
+                sequence: 1,
+                monotonic_ns: 0,
+                unix_ns: now_unix_ns(),
+                payload: payload.into(),
+            }],
+            sent_unix_ns: 0,
+            urgent: true,
+        };
+        self.submit(StoredBatch::of(batch), caller).await?.await?;
+        // A run that was lost stays so, however young this collector is.
+        Ok(self.run(id).derive(self.settings.lease).await?)
     }
 
     /// Brings a run's files up to date.

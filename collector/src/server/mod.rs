@@ -4,6 +4,7 @@ mod grpc;
 mod http;
 mod listener;
 
+pub use http::TOKEN_HEADER;
 pub use listener::{Listener, Tls};
 
 use crate::access::Gate;
@@ -32,6 +33,8 @@ pub struct Service {
     pub jobs: Option<Arc<dyn Jobs>>,
     pub grpc: Listener,
     pub http: Option<Listener>,
+    /// Handed to those who inject agents.
+    pub ca_file: Option<std::path::PathBuf>,
     pub archive: Option<Store>,
     pub drain_timeout: Duration,
 }
@@ -44,7 +47,8 @@ impl Service {
         tokio::spawn(collector.clone().sweep(finished));
         if let Some(listener) = self.http {
             tokio::spawn(
-                axum::serve(listener, http::router(collector.clone(), self.gate.clone())).into_future(),
+                axum::serve(listener, http::router(collector.clone(), self.gate.clone(), self.ca_file))
+                    .into_future(),
             );
         }
         let (health, health_service) = tonic_health::server::health_reporter();

@@ -71,8 +71,8 @@ impl Directory {
         Ok(sizes)
     }
 
-    pub fn folders(&self) -> Result<Vec<String>> {
-        let entries = fs::read_dir(&self.root)?.collect::<io::Result<Vec<_>>>()?;
+    pub fn folders(&self, folder: &str) -> Result<Vec<String>> {
+        let entries = fs::read_dir(self.root.join(folder))?.collect::<io::Result<Vec<_>>>()?;
         let folders = entries.into_iter().filter(|entry| entry.path().is_dir());
         Ok(folders.filter_map(|entry| entry.file_name().into_string().ok()).collect())
     }

@@ -21,6 +21,14 @@ impl Location {
             remote => remote.clone(),
         }
     }
+
+    /// With links and `..` followed, so that two names of one place compare equal.
+    pub fn resolved(&self) -> Self {
+        match self {
+            Self::Directory(path) => path.canonicalize().map_or_else(|_| self.absolute(), Self::Directory),
+            remote => remote.clone(),
+        }
+    }
 }
 
 impl FromStr for Location {

@@ -87,6 +87,16 @@ fn is_absent(error: &Error) -> bool {
 
 impl Store {
     pub async fn open(location: &Location, instance_credentials: bool, access: Access) -> Result<Self> {
+        Self::open_with(location, instance_credentials, access, &[]).await
+    }
+
+    /// `s3` replaces `AWS_*` variables.
+    pub async fn open_with(
+        location: &Location,
+        instance_credentials: bool,
+        access: Access,
+        s3: &[(&str, String)],
+    ) -> Result<Self> {
         let opened = async {
             let (objects, directory, credentials): (Arc<dyn ObjectStore>, _, _) = match location.clone() {
                 Location::Directory(path) => {
@@ -103,7 +113,7 @@ impl Store {
                 }
                 Location::S3 { bucket, prefix } => {
                     let (client, credentials) =
-                        s3::connect(&bucket, instance_credentials, access == Access::Archive)?;
+                        s3::connect(&bucket, instance_credentials, access == Access::Archive, s3)?;
                     (Arc::new(PrefixStore::new(client, prefix)), None, Some(credentials))
                 }
             };
@@ -180,7 +190,7 @@ impl Store {
         format!("{}/{path}", self.location.to_string().trim_end_matches('/'))
     }
 
-    pub(crate) async fn get(&self, path: &str) -> Result<Option<Bytes>> {
+    pub async fn get(&self, path: &str) -> Result<Option<Bytes>> {
         for _ in 0..MOST_STALE_READS {
             let key = self.fresh(path).await?;
             match async { self.objects.get(&key).await?.bytes().await }.await {
@@ -225,12 +235,13 @@ impl Store {
     }
 
     /// Every file below `folder`, by its path from there, in order, and its size.
-    pub(crate) async fn sizes(&self, folder: &str) -> Result<BTreeMap<String, u64>> {
+    pub async fn sizes(&self, folder: &str) -> Result<BTreeMap<String, u64>> {
         if let Some(sizes) = self.in_directory(folder, Directory::sizes).await? {
             return sizes;
         }
         let listed = self.objects.list(Some(&Key::parse(folder)?));
-        let relative = |path: &str| path.get(folder.len() + 1..).unwrap_or("").to_owned();
+        let relative =
+            |path: &str| path.get(folder.len() + usize::from(!folder.is_empty())..).unwrap_or("").to_owned();
         listed
             .map_ok(|file| (relative(file.location.as_ref()), file.size))
             .try_collect()
@@ -242,13 +253,14 @@ impl Store {
         Ok(self.sizes(folder).await?.into_keys().collect())
     }
 
-    /// The names of the folders at the top, in order.
-    pub(crate) async fn folders(&self) -> Result<Vec<String>> {
-        let mut folders = match self.in_directory("", |directory, _| directory.folders()).await? {
+    /// The names of the folders in one, in order.
+    pub async fn folders_in(&self, folder: &str) -> Result<Vec<String>> {
+        let mut folders = match self.in_directory(folder, Directory::folders).await? {
             Some(folders) => folders?,
             None => {
-                let listed = self.objects.list_with_delimiter(None).await.map_err(plainly)?;
-                listed.common_prefixes.into_iter().map(String::from).collect()
+                let listed =
+                    self.objects.list_with_delimiter(Some(&Key::parse(folder)?)).await.map_err(plainly)?;
+                listed.common_prefixes.iter().filter_map(|path| path.filename().map(str::to_owned)).collect()
             }
         };
         folders.sort();

@@ -35,10 +35,15 @@ pub fn connect(
     bucket: &str,
     instance_credentials: bool,
     is_archive: bool,
+    given: &[(&str, String)],
 ) -> anyhow::Result<(AmazonS3, &'static str)> {
     let all = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    let variables = settings(all, is_archive);
+    let mut variables = settings(all, is_archive);
+    variables.retain(|name, _| {
+        name != "AWS_SESSION_TOKEN" || given.iter().all(|(name, _)| *name != "AWS_ACCESS_KEY_ID")
+    });
+    variables.extend(given.iter().map(|(name, value)| ((*name).to_owned(), value.clone())));
     let builder = configure(&variables, bucket)?;
     for (setting, variable) in [
         (Setting::Endpoint, "AWS_ENDPOINT_URL"),

@@ -24,6 +24,21 @@ impl Store {
         self.objects.get_range(&Key::parse(path)?, range).await.map_err(plainly)
     }
 
+    pub(crate) fn pieces(
+        &self,
+        path: String,
+        size: u64,
+    ) -> impl futures::Stream<Item = Result<Bytes>> + use<> {
+        let store = self.clone();
+        futures::StreamExt::then(
+            futures::stream::iter((0..size).step_by(PIECE_BYTES as usize)),
+            move |start| {
+                let (store, path) = (store.clone(), path.clone());
+                async move { store.piece(&path, start, size).await }
+            },
+        )
+    }
+
     /// Of a file that a listing has shown with this size.
     pub(crate) async fn sha256(&self, path: &str, size: u64, progress: Progress<'_>) -> Result<String> {
         let mut hasher = Sha256::new();

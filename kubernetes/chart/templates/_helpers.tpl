@@ -90,6 +90,11 @@ spec:
 {{ if and .Values.clusterScoped .Values.webhook.enabled }}true{{ end }}
 {{- end }}
 
+{{- define "hasSidecar" -}}
+{{- $isPossible := semverCompare ">=1.29.0-0" .Capabilities.KubeVersion.Version -}}
+{{ if ternary $isPossible .Values.agent.sidecar (kindIs "invalid" .Values.agent.sidecar) }}true{{ end }}
+{{- end }}
+
 {{- define "hasOwnToken" -}}
 {{ if and .Values.auth.enabled (not .Values.clusterScoped) }}true{{ end }}
 {{- end }}

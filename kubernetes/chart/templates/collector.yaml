@@ -29,7 +29,7 @@ spec:
       labels:
         {{- include "selector" (list . "collector") | nindent 8 }}
       annotations:
-        traffic.sidecar.istio.io/excludeInboundPorts: "7447"
+        traffic.sidecar.istio.io/excludeInboundPorts: "7447,8443"
     spec:
       {{- include "pod" (list . "collector") | nindent 6 }}
       # Its Service's variables would begin with TRAINMETER_.
@@ -43,10 +43,12 @@ spec:
             - --archive-to={{ .Values.s3.url }}
             {{- end }}
             - --listen=:7447
-            - --http=:7448
+            # Firewalls that let the API server reach the webhook let it reach this port too.
+            - --http=:8443
             - --lease={{ .Values.collector.lease }}
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key
+            - --tls-ca=/tls/ca.crt
             - --kubernetes
             {{- if not .Values.auth.enabled }}
             - --insecure
@@ -78,7 +80,7 @@ spec:
             - {name: TRAINMETER_STORE, value: "{{ if $onVolume }}/store/{{ .Values.volume.folder }}{{ else }}{{ .Values.s3.url }}{{ end }}"}
           ports:
             - {name: grpc, containerPort: 7447}
-            - {name: https, containerPort: 7448}
+            - {name: https, containerPort: 8443}
           resources: {{ toJson .Values.collector.resources }}
           volumeMounts:
             - {name: tls, mountPath: /tls, readOnly: true}

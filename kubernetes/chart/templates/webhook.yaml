@@ -1,5 +1,4 @@
 {{- if include "hasWebhook" . }}
-{{- $hasSidecars := semverCompare ">=1.29.0-0" .Capabilities.KubeVersion.Version }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -41,7 +40,7 @@ spec:
             {{- if .Values.webhook.readPullSecrets }}
             - --read-pull-secrets
             {{- end }}
-            {{- if not (ternary $hasSidecars .Values.agent.sidecar (kindIs "invalid" .Values.agent.sidecar)) }}
+            {{- if not (include "hasSidecar" .) }}
             - --no-sidecar
             {{- end }}
           ports:

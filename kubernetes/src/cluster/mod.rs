@@ -1,20 +1,27 @@
 //! What we ask of the API server.
 
+mod chart;
 mod jobs;
+mod objects;
 mod tokens;
 
+pub use chart::Chart;
+pub use objects::{Handle, Rejection};
 pub use tokens::TokenReview;
 
 use crate::Json;
 use crate::cache::Cache;
 use crate::kinds::Kind;
 use anyhow::{Context, Result};
-use axum::http::Request;
+use axum::body::Bytes;
+use axum::http::{Request, Response, request};
 use serde_json::Value;
 use std::sync::Arc;
 use std::time::Duration;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// Creating an object can wait for several webhooks.
+const USER_TIMEOUT: Duration = Duration::from_secs(60);
 /// Short, since a job can be scaled.
 const OWNER_LIFETIME: Duration = Duration::from_secs(5);
 /// A worker of a LeaderWorkerSet has four above it.
@@ -22,7 +29,10 @@ const MOST_OWNERS: usize = 6;
 
 pub struct Cluster {
     client: kube::Client,
+    timeout: Duration,
     owners: Cache<Option<Arc<Value>>>,
+    /// What each API group serves.
+    kinds: Cache<Value>,
 }
 
 /// The object at the top of a pod's job.
@@ -40,18 +50,75 @@ fn is_plain(part: &str) -> bool {
         && part.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c))
 }
 
+fn with_json(request: request::Builder, body: &Value) -> Result<Request<Vec<u8>>> {
+    Ok(request.header("content-type", "application/json").body(body.to_string().into_bytes())?)
+}
+
+/// kube's own errors print the whole of a status.
+fn plainly(error: kube::Error) -> anyhow::Error {
+    match error {
+        kube::Error::Api(status) => anyhow::anyhow!(status.message),
+        other => other.into(),
+    }
+}
+
 impl Cluster {
     /// As the pod's service account, or by the user's kubeconfig.
     pub async fn connect() -> Result<Arc<Self>> {
-        let client =
-            kube::Client::try_default().await.context("cannot find a Kubernetes cluster; set KUBECONFIG")?;
-        Ok(Arc::new(Self { client, owners: Cache::new(OWNER_LIFETIME) }))
+        Self::connect_with(REQUEST_TIMEOUT).await
+    }
+
+    pub async fn connect_as_user() -> Result<Arc<Self>> {
+        Self::connect_with(USER_TIMEOUT).await
+    }
+
+    async fn connect_with(timeout: Duration) -> Result<Arc<Self>> {
+        let mut config = kube::Config::infer()
+            .await
+            .map_err(|_| anyhow::anyhow!("cannot find a Kubernetes cluster; set KUBECONFIG"))?;
+        // Its retries would hide a cause behind our timeout.
+        config.default_retry = false;
+        let client = config.try_into().context("cannot use the kubeconfig")?;
+        Ok(Arc::new(Self {
+            client,
+            timeout,
+            owners: Cache::new(OWNER_LIFETIME),
+            kinds: Cache::new(Duration::MAX),
+        }))
+    }
+
+    pub fn default_namespace(&self) -> &str {
+        self.client.default_namespace()
+    }
+
+    async fn in_time<T>(
+        &self,
+        request: impl Future<Output = Result<T, kube::Error>>,
+    ) -> Result<Result<T, kube::Error>> {
+        match tokio::time::timeout(self.timeout, request).await.context("the API server does not answer")? {
+            Err(error @ kube::Error::Service(_)) => {
+                anyhow::bail!("cannot reach the API server: {}", anyhow::Error::from(error).root_cause())
+            }
+            answer => Ok(answer),
+        }
     }
 
     async fn send(&self, request: Request<Vec<u8>>) -> Result<Result<Value, kube::Error>> {
-        tokio::time::timeout(REQUEST_TIMEOUT, self.client.request(request))
-            .await
-            .context("the API server does not answer")
+        self.in_time(self.client.request(request)).await
+    }
+
+    /// For what is not JSON.
+    async fn exchange(&self, request: Request<Vec<u8>>) -> Result<Response<Bytes>> {
+        let (head, body) = self.in_time(self.client.send(request.map(Into::into))).await??.into_parts();
+        Ok(Response::from_parts(head, self.in_time(body.collect_bytes()).await??))
+    }
+
+    /// `None` if there is no such object.
+    async fn read(&self, path: &str) -> Result<Option<Value>> {
+        match self.send(Request::get(path).body(Vec::new())?).await? {
+            Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
+            found => found.map(Some).map_err(plainly),
+        }
     }
 
     /// `None` if there is no such object, or we may not see it.
@@ -78,10 +145,7 @@ impl Cluster {
     }
 
     pub async fn create(&self, path: &str, object: &Value) -> Result<Value> {
-        let request = Request::post(path)
-            .header("content-type", "application/json")
-            .body(object.to_string().into_bytes())?;
-        Ok(self.send(request).await??)
+        self.send(with_json(Request::post(path), object)?).await?.map_err(plainly)
     }
 
     /// The highest owner of the kind that the pod's labels tell. A bare pod has none.

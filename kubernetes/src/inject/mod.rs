@@ -11,7 +11,7 @@ mod variables;
 mod wishes;
 
 pub use patch::Patch;
-pub(crate) use variables::KEY_PREFIX;
+pub(crate) use variables::{KEY_PREFIX, kubebench_variables};
 pub use wishes::STATUS;
 
 use crate::kinds::{Kind, Place};
@@ -25,7 +25,7 @@ use wishes::Wishes;
 const AGENT_FOLDER: &str = "/trainmeter";
 const AGENT: &str = "/trainmeter/trainmeter-agent";
 const SPOOL_FOLDER: &str = "/trainmeter-spool";
-const PASS_FOLDER: &str = "/trainmeter-pass";
+pub(crate) const PASS_FOLDER: &str = "/trainmeter-pass";
 const INSTALLER: &str = "trainmeter-install";
 const USER: u32 = 65532;
 const ISTIO_BYPASS: &str = "traffic.sidecar.istio.io/excludeOutboundPorts";
@@ -35,6 +35,9 @@ const AGENT_VOLUME_MIB: u64 = 128;
 const SPOOL_MIB: u64 = 256;
 const SPOOL_VOLUME_MIB: u64 = 2 * SPOOL_MIB;
 const KUBEBENCH_VOLUME: &str = "100Gi";
+
+pub const DEFAULT_CPU: &str = "200m";
+pub const DEFAULT_MEMORY: &str = "128Mi";
 
 #[derive(Clone)]
 pub enum Token {
@@ -73,6 +76,23 @@ fn literal(text: &str) -> String {
 
 pub fn is_injected(pod: &Value) -> bool {
     pod["spec"]["initContainers"].items().iter().any(|container| container["name"] == INSTALLER)
+}
+
+/// Unless it is labelled `"false"`.
+pub(crate) fn label_for_webhook(template: &mut Value) {
+    let mut patch = Patch::of(template);
+    if template["metadata"]["labels"][crate::INJECT_LABEL] != "false" {
+        patch.add(&["metadata", "labels", crate::INJECT_LABEL], "true".into());
+    }
+    *template = patch.document;
+}
+
+/// A wrong one would have every pod rejected.
+pub fn quantity(text: &str) -> Result<String, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let is_valid = number.parse::<f64>().is_ok_and(|number| number > 0.0)
+        && ["", "m", "k", "M", "G", "T", "Ki", "Mi", "Gi", "Ti"].contains(&unit);
+    is_valid.then(|| text.into()).ok_or_else(|| "expected a quantity, such as 200m or 128Mi".into())
 }
 
 pub fn gpus_of(container: &Value) -> Option<&Value> {
@@ -206,6 +226,25 @@ fn mount(volume: &str, path: &str, is_read_only: bool) -> Value {
     json!({"name": format!("trainmeter-{volume}"), "mountPath": path, "readOnly": is_read_only})
 }
 
+/// A projected volume with the token and the CA, and the annotations that it needs.
+pub(crate) fn pass_volume(settings: &Settings) -> (Value, Value) {
+    let token = match &settings.token {
+        Token::ServiceAccount => json!({"serviceAccountToken": {"audience": AUDIENCE, "path": "token"}}),
+        // A Secret that is missing must not keep the job from starting.
+        Token::Secret(name) => {
+            json!({"secret": {"name": name, "optional": true, "items": [{"key": "token", "path": "token"}]}})
+        }
+    };
+    // Carried by the pod itself, since a ConfigMap would be needed in every namespace.
+    let field = json!({"fieldPath": format!("metadata.annotations['{}']", wishes::CA)});
+    let ca = settings
+        .ca
+        .as_ref()
+        .map(|_| json!({"downwardAPI": {"items": [{"path": "ca.crt", "fieldRef": field}]}}));
+    let annotations = settings.ca.iter().map(|ca| (wishes::CA, &**ca)).collect();
+    (json!({"sources": Vec::from_iter([token].into_iter().chain(ca))}), annotations)
+}
+
 struct Injection<'a> {
     patch: &'a mut Patch,
     pod: &'a Value,
@@ -277,22 +316,7 @@ impl Injection<'_> {
         for (name, mib) in [("agent", AGENT_VOLUME_MIB), ("spool", SPOOL_VOLUME_MIB)] {
             self.add_volume(name, "emptyDir", json!({"sizeLimit": format!("{mib}Mi")}));
         }
-        let token = match &self.settings.token {
-            Token::ServiceAccount => json!({"serviceAccountToken": {"audience": AUDIENCE, "path": "token"}}),
-            // A Secret that is missing must not keep the job from starting.
-            Token::Secret(name) => {
-                json!({"secret": {"name": name, "optional": true, "items": [{"key": "token", "path": "token"}]}})
-            }
-        };
-        // Carried by the pod itself, since a ConfigMap would be needed in every namespace.
-        let ca = self.settings.ca.as_ref().map(|_| {
-            json!({"downwardAPI": {"items": [{"path": "ca.crt", "fieldRef": {"fieldPath": format!("metadata.annotations['{}']", wishes::CA)}}]}})
-        });
-        self.add_volume(
-            "pass",
-            "projected",
-            json!({"sources": Vec::from_iter([token].into_iter().chain(ca))}),
-        );
+        self.add_volume("pass", "projected", pass_volume(self.settings).0);
         let own_secrets = self.pod["spec"]["imagePullSecrets"].items();
         for secret in self
             .settings

@@ -66,6 +66,10 @@ pub fn kubebench(place: &Place, wishes: &Wishes) -> Vec<Value> {
         Some(id) => plain("KUBEBENCH_EXP_ID", literal(id)),
         None => field("KUBEBENCH_EXP_ID", place.kind.job_fields(&place.role).0),
     };
+    kubebench_variables(id)
+}
+
+pub fn kubebench_variables(id: Value) -> Vec<Value> {
     let paths = [
         ("CONFIG_ROOT", "/kubebench/config"),
         ("DATA_ROOT", "/kubebench/data"),

@@ -1,0 +1,79 @@
+//! `trainmeter download` and `trainmeter attach`
+
+use crate::read::{print_result, run_id};
+use crate::results::ResultsFlags;
+use anyhow::{Context, Result, ensure};
+use std::path::PathBuf;
+use trainmeter_agent::user;
+
+#[derive(clap::Args)]
+pub struct Download {
+    /// The run, as `list` names it
+    #[arg(value_parser = run_id)]
+    id: String,
+    /// A new or empty folder [default: one named after the run]
+    #[arg(value_name = "DIR")]
+    folder: Option<PathBuf>,
+    /// Only config/ and output/, as kubebench's post-processors expect them, and an empty result/
+    #[arg(long)]
+    as_kubebench: bool,
+    #[command(flatten)]
+    results: ResultsFlags,
+}
+
+/// What jobs wrote for themselves is not kept apart by member there.
+fn kubebench_path(path: &str) -> Option<String> {
+    match Vec::from_iter(path.splitn(3, '/'))[..] {
+        ["output", _, written] => Some(format!("output/{written}")),
+        ["output" | "config", ..] => Some(path.into()),
+        _ => None,
+    }
+}
+
+impl Download {
+    pub async fn run(self) -> Result<()> {
+        let folder = self.folder.unwrap_or_else(|| self.id.clone().into());
+        let is_empty = std::fs::read_dir(&folder).map_or(true, |mut entries| entries.next().is_none());
+        ensure!(is_empty, "{} is not empty; name another folder", folder.display());
+        let place = |path: &str| if self.as_kubebench { kubebench_path(path) } else { Some(path.into()) };
+        self.results.open().await?.download(&self.id, &folder, place).await?;
+        if self.as_kubebench {
+            // The post-processor may be another user.
+            use std::os::unix::fs::PermissionsExt;
+            std::fs::create_dir_all(folder.join("result"))?;
+            std::fs::set_permissions(folder.join("result"), std::fs::Permissions::from_mode(0o777))?;
+        }
+        user::say(&format!("the files of {} are in {}", self.id, folder.display()));
+        Ok(())
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Attach {
+    /// The run, as `list` names it
+    #[arg(value_parser = run_id)]
+    id: String,
+    /// A JSON object of up to 1 MiB, or - for standard input
+    file: PathBuf,
+    /// Print the whole result
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    results: ResultsFlags,
+}
+
+impl Attach {
+    pub async fn run(self) -> Result<()> {
+        let content = crate::read_input(&self.file)?;
+        let name = trainmeter_proto::names::stem(
+            &self.file.file_name().unwrap_or_default().to_string_lossy(),
+            "metrics.json",
+        );
+        let results = self.results.open().await?;
+        let result = results
+            .attach(&self.id, &name, content)
+            .await
+            .with_context(|| format!("cannot attach {}", self.file.display()))?;
+        print_result(&result, Some(&results.locate(&self.id)), self.json)
+    }
+}

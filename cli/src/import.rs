@@ -1,0 +1,152 @@
+//! `trainmeter import`
+
+use crate::destination::StoreFlags;
+use crate::{plural, print};
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use std::time::Duration;
+use trainmeter_agent::user;
+use trainmeter_analysis::summary::{pretty_json, printable};
+use trainmeter_collector::catalog;
+use trainmeter_collector::ingest::{Collector, Settings};
+use trainmeter_collector::store::{Access, Location, Store};
+use trainmeter_kubernetes::legacy::{self, Experiment};
+use trainmeter_proto::StoredBatch;
+
+/// The EKS runner keeps them at `NAME/experiments/ID`, below its result path.
+const DEEPEST: usize = 4;
+
+#[derive(clap::Args)]
+pub struct Import {
+    /// A kubebench experiments folder, or the EKS runner's results; a path or s3://BUCKET/PREFIX
+    #[arg(value_name = "DIR")]
+    source: Location,
+    #[command(flatten)]
+    store: StoreFlags,
+    /// Print what was done to each experiment as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// The paths of the experiments' folders.
+async fn find(source: &Store) -> Result<Vec<String>> {
+    let (mut found, mut unseen) = (Vec::new(), vec![String::new()]);
+    while let Some(folder) = unseen.pop() {
+        let inner = match source.folders_in(&folder).await {
+            Err(error) if !folder.is_empty() => {
+                user::say(&format!("warning: {} is left out: {error:#}", source.locate(&folder)));
+                continue;
+            }
+            inner => inner.with_context(|| format!("cannot read {source}"))?,
+        };
+        let has = |name: &str| inner.iter().any(|own| own == name);
+        if has("records") {
+            user::say(&format!(
+                "left out, being trainmeter's own, which `archive` copies: {}",
+                source.locate(&folder)
+            ));
+        } else if !has("experiments") && (has("output") || has("result")) {
+            found.push(folder);
+        } else if folder.split('/').count() < DEEPEST {
+            let is_wanted = |name: &&String| {
+                if has("experiments") { *name == "experiments" } else { !name.starts_with('.') }
+            };
+            unseen.extend(
+                inner
+                    .iter()
+                    .filter(is_wanted)
+                    .map(|name| format!("{folder}/{name}").trim_start_matches('/').to_owned()),
+            );
+        }
+    }
+    found.sort();
+    Ok(found)
+}
+
+async fn read(source: &Store, folder: &str) -> Result<Experiment> {
+    let location = source.locate(folder);
+    let mut experiment = Experiment::new(location.trim_end_matches('/').rsplit('/').next().unwrap_or(""));
+    for (path, size_bytes) in source.sizes(folder).await? {
+        if legacy::is_wanted(&path, size_bytes) {
+            let content = source.get(format!("{folder}/{path}").trim_start_matches('/')).await?;
+            experiment.add(&path, content.with_context(|| format!("{path} is gone"))?.into());
+        } else if path.starts_with("output/") {
+            user::say(&format!("warning: {location}/{path} is left out"));
+        }
+    }
+    Ok(experiment)
+}
+
+/// Returns whether anything was new.
+async fn keep(experiment: Experiment, store: &Store) -> Result<bool> {
+    let (id, digest) = (experiment.id.clone(), experiment.digest());
+    let batches = experiment.batches()?;
+    if let Some(known) = catalog::look_up(store, &id, Duration::MAX).await? {
+        ensure!(
+            known.labels.get(legacy::DIGEST_LABEL) == Some(&digest),
+            "{store} has another run of this id; delete that, or import into another store"
+        );
+        // An import that was cut off has fewer.
+        if known.completeness.records >= batches.iter().map(|batch| batch.records.len() as u64).sum() {
+            return catalog::show(store, &id, Duration::MAX).await.map(|_| false);
+        }
+    }
+    let collector = Collector::new(store.clone(), Settings::EMBEDDED);
+    for batch in batches {
+        collector.submit(StoredBatch::of(batch), &Default::default()).await?.await?;
+    }
+    collector.derive(&id).await.map(|_| true)
+}
+
+impl Import {
+    pub async fn run(self) -> Result<()> {
+        let location = self.source.resolved();
+        let source = self.store.credentials.open(&location, Access::Read, &[]).await?;
+        let folders = find(&source).await?;
+        ensure!(!folders.is_empty(), "{source} has no experiment: a folder with output/ or result/ in it");
+        let target = self.store.store.resolved().to_string() + "/";
+        let is_in_the_way = |folder: &String| {
+            let place = source.locate(folder);
+            target.starts_with(&format!("{}/", place.trim_end_matches('/')))
+                || place
+                    .trim_end_matches('/')
+                    .rsplit_once('/')
+                    .is_some_and(|(parent, _)| target == format!("{parent}/"))
+        };
+        ensure!(
+            !folders.iter().any(is_in_the_way),
+            "the runs would be written into the experiments themselves; name another place with --store"
+        );
+        let store = self.store.credentials.open(&self.store.store, Access::Archive, &[]).await?;
+        store.check_writable().await?;
+
+        let (mut outcomes, mut failures) = (Vec::new(), 0);
+        for folder in &folders {
+            let imported = async {
+                let experiment = read(&source, folder).await?;
+                experiment.warnings.iter().for_each(|warning| {
+                    user::say(&printable(&format!("warning: {}: {warning}", experiment.id)))
+                });
+                anyhow::Ok((experiment.id.clone(), keep(experiment, &store).await?))
+            };
+            match imported.await {
+                Ok((id, is_new)) if !self.json => {
+                    print(&format!("{id}: {}\n", if is_new { "imported" } else { "already there" }))?
+                }
+                Ok((id, is_new)) => {
+                    outcomes.push(json!({"source": source.locate(folder), "id": id, "is_new": is_new}))
+                }
+                Err(error) => {
+                    user::say(&format!("{} is not imported: {error:#}", source.locate(folder)));
+                    outcomes.push(json!({"source": source.locate(folder), "error": format!("{error:#}")}));
+                    failures += 1;
+                }
+            }
+        }
+        if self.json {
+            print(&pretty_json(&outcomes))?;
+        }
+        ensure!(failures == 0, "{} not imported", plural(failures, "experiment"));
+        Ok(())
+    }
+}

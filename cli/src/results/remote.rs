@@ -1,0 +1,156 @@
+//! A collector's HTTP API, directly or through the Kubernetes API server.
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use http::{Method, Request, StatusCode};
+use serde::de::DeserializeOwned;
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::Duration;
+use trainmeter_agent::delivery::Pass;
+use trainmeter_collector::server::TOKEN_HEADER;
+use trainmeter_kubernetes::cluster::{Chart, Cluster};
+use url::Url;
+
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
+
+enum Way {
+    Direct(Url, reqwest::Client),
+    Relayed { cluster: Arc<Cluster>, chart: Arc<Chart>, namespace: String },
+}
+
+pub struct Remote {
+    way: Way,
+    pass: Pass,
+    token: RefCell<Option<String>>,
+}
+
+impl Remote {
+    pub fn at(url: Url, pass: Pass) -> Result<Self> {
+        let mut client =
+            reqwest::Client::builder().read_timeout(SILENCE_TIMEOUT).connect_timeout(SILENCE_TIMEOUT / 6);
+        if let Some(ca) = pass.ca()? {
+            client = client.tls_certs_only(reqwest::Certificate::from_pem_bundle(ca.as_bytes())?);
+        }
+        // A redirect would take the token along.
+        let client = client.redirect(reqwest::redirect::Policy::none()).build()?;
+        Ok(Self { way: Way::Direct(url, client), token: RefCell::new(pass.token()?), pass })
+    }
+
+    pub async fn through(
+        cluster: Arc<Cluster>,
+        chart: Arc<Chart>,
+        namespace: &str,
+        pass: Pass,
+    ) -> Result<Self> {
+        let remote = Self {
+            way: Way::Relayed { cluster, chart, namespace: namespace.into() },
+            pass,
+            token: RefCell::default(),
+        };
+        remote.renew_token().await?;
+        Ok(remote)
+    }
+
+    async fn renew_token(&self) -> Result<()> {
+        let token = match (self.pass.token()?, &self.way) {
+            (None, Way::Relayed { cluster, chart, namespace }) => cluster.token(chart, namespace).await?,
+            (given, _) => given,
+        };
+        self.token.replace(token);
+        Ok(())
+    }
+
+    /// The flag that leads another command here.
+    pub fn flag(&self) -> String {
+        match &self.way {
+            Way::Direct(url, _) => format!("--server {url}"),
+            Way::Relayed { namespace, .. } => format!("-n {namespace}"),
+        }
+    }
+
+    async fn exchange(&self, method: Method, path: &str, body: Vec<u8>) -> Result<(StatusCode, Bytes)> {
+        let (path, query) = path.split_once('?').filter(|(path, _)| *path == "runs").unwrap_or((path, ""));
+        let mut url = match &self.way {
+            Way::Direct(url, _) => url.clone(),
+            Way::Relayed { .. } => "https://collector".parse()?,
+        };
+        url.path_segments_mut()
+            .ok()
+            .context("expected an http:// or https:// address")?
+            .pop_if_empty()
+            .extend(["api", "v1"])
+            .extend(path.split('/'));
+        url.set_query(Some(query).filter(|query| !query.is_empty()));
+        let mut request = Request::builder().method(method);
+        if let Some(token) = self.token.borrow().as_ref() {
+            request = request.header(TOKEN_HEADER, format!("Bearer {token}"));
+        }
+        match &self.way {
+            Way::Direct(_, client) => {
+                let response = client.execute(request.uri(url.as_str()).body(body)?.try_into()?).await;
+                let response = response
+                    .map_err(|error| anyhow::anyhow!("{}", anyhow::Error::from(error).root_cause()))?;
+                Ok((response.status(), response.bytes().await?))
+            }
+            Way::Relayed { cluster, chart, .. } => {
+                let response =
+                    cluster.relay(chart, request.uri(&url[url::Position::BeforePath..]).body(body)?).await?;
+                Ok((response.status(), response.into_body()))
+            }
+        }
+    }
+
+    /// `None` if there is no such thing.
+    async fn ask(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Option<Bytes>> {
+        let asked = async {
+            let mut answer = self.exchange(method.clone(), path, body.clone()).await?;
+            // A job outlasts a token.
+            if answer.0 == StatusCode::UNAUTHORIZED {
+                self.renew_token().await?;
+                answer = self.exchange(method, path, body).await?;
+            }
+            match answer {
+                (StatusCode::NOT_FOUND, _) => Ok(None),
+                (status, body) if status.is_success() => Ok(Some(body)),
+                (status, body) => {
+                    let said: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
+                    bail!(
+                        "{}",
+                        said["error"].as_str().or(said["message"].as_str()).unwrap_or(status.as_str())
+                    )
+                }
+            }
+        };
+        asked.await.with_context(|| format!("cannot ask {self}"))
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Option<Bytes>> {
+        self.ask(Method::GET, path, Vec::new()).await
+    }
+
+    fn parsed<T: DeserializeOwned>(&self, body: Option<Bytes>) -> Result<Option<T>> {
+        body.map(|body| serde_json::from_slice(&body))
+            .transpose()
+            .with_context(|| format!("{self} does not answer as a collector's --http side"))
+    }
+
+    pub async fn json<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        self.parsed(self.get(path).await?)
+    }
+
+    pub async fn put<T: DeserializeOwned>(&self, path: &str, body: Vec<u8>) -> Result<Option<T>> {
+        self.parsed(self.ask(Method::PUT, path, body).await?)
+    }
+}
+
+impl std::fmt::Display for Remote {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.way {
+            Way::Direct(url, _) => write!(formatter, "the collector at {url}"),
+            Way::Relayed { namespace, .. } => {
+                write!(formatter, "the cluster's collector, for the namespace {namespace}")
+            }
+        }
+    }
+}

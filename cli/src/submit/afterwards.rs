@@ -1,0 +1,121 @@
+//! When a job has ended: its result, its post-processing and its copy in the archive.
+
+use super::follow::{Launch, Made};
+use anyhow::{Context, Result, ensure};
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+use trainmeter_analysis::RunResult;
+use trainmeter_analysis::result::Status;
+use trainmeter_collector::archive::{self, Transfer};
+use trainmeter_collector::store::{Access, Location, Store};
+use trainmeter_kubernetes::plan::{self, Job, Post};
+
+/// For pods to stop, and their sidecars to deliver.
+const LONGEST_DEPARTURE: Duration = Duration::from_secs(60);
+const LONGEST_WAIT_FOR_RESULT: Duration = Duration::from_secs(15);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+impl Launch<'_> {
+    /// It sets `result` as soon as there is one, since an error may follow.
+    pub async fn conclude(
+        &self,
+        job: &Job,
+        made: &Made,
+        is_removed: bool,
+        has_succeeded: bool,
+        result: &mut Option<RunResult>,
+    ) -> Result<()> {
+        let began = Instant::now();
+        while is_removed
+            && began.elapsed() < LONGEST_DEPARTURE
+            && self.pods(made).await.is_ok_and(|pods| !pods.is_empty())
+        {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        let run = result.insert(self.await_result(job).await?);
+        if let Some(post) = job.post.as_ref().filter(|_| has_succeeded) {
+            let processed = self.post_process(job, post).await.context("its post-processing failed");
+            *run = self.await_result(job).await?;
+            return self.archive(run).await.and(processed);
+        }
+        self.archive(run).await
+    }
+
+    async fn await_result(&self, job: &Job) -> Result<RunResult> {
+        let began = Instant::now();
+        loop {
+            match self.site.results.look_up(&job.run_id).await {
+                Ok(Some(run)) if run.status != Status::Running => return Ok(run),
+                found if began.elapsed() > LONGEST_WAIT_FOR_RESULT => {
+                    let run = found.with_context(|| format!("cannot read the run {}", job.run_id))?;
+                    return run.with_context(|| {
+                        format!("nothing of the run {} has reached {}", job.run_id, self.site.results)
+                    });
+                }
+                _ => tokio::time::sleep(POLL_INTERVAL).await,
+            }
+        }
+    }
+
+    async fn post_process(&self, job: &Job, post: &Post) -> Result<()> {
+        match post {
+            Post::Command(words) => self.unless_interrupted(self.run_command(job, words)).await,
+            Post::Job { image, args } => {
+                let chart = self.site.chart.as_ref().context("a post-job needs the chart")?;
+                let (mut post_job, mut made) = (plan::post_job(job, image, args, chart), Made::default());
+                post_job.objects[0].manifest["metadata"]["namespace"] = self.site.namespace.clone().into();
+                self.create(&mut post_job, &mut made).await?;
+                let ending = self.unless_interrupted(self.follow(&post_job, &mut made)).await;
+                if !self.flags.keep || self.is_interrupted() {
+                    self.remove(&made).await;
+                }
+                ending
+            }
+        }
+    }
+
+    async fn run_command(&self, job: &Job, words: &[String]) -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        self.site
+            .results
+            .download(&job.run_id, folder.path(), |path| (!path.starts_with("records/")).then(|| path.into()))
+            .await?;
+        let mut command = tokio::process::Command::new(&words[0]);
+        command.args(&words[1..]).env("TRAINMETER_RUN_FOLDER", folder.path()).kill_on_drop(true);
+        let child = command
+            .stdin(std::fs::File::open(folder.path().join("result/result.json"))?)
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let output = child.wait_with_output().await?;
+        ensure!(output.status.success(), "the command ended with {}", output.status);
+        self.site
+            .results
+            .attach(&job.run_id, "post.json", output.stdout)
+            .await
+            .context("its output cannot be used")
+            .map(drop)
+    }
+
+    /// By way of a folder here, since the collector's store may be out of our reach.
+    async fn archive(&self, run: &RunResult) -> Result<()> {
+        let Some(to) = self.site.archive.as_ref().filter(|_| !self.is_interrupted()) else {
+            return Ok(());
+        };
+        let copied = async {
+            ensure!(run.status != Status::Running, "the run has not ended yet");
+            let folder = tempfile::tempdir()?;
+            self.site
+                .results
+                .download(&run.id, &folder.path().join(&run.id), |path| Some(path.into()))
+                .await?;
+            let from = Store::open(&Location::Directory(folder.path().into()), false, Access::Read).await?;
+            Transfer { from: &from, to, lease: Duration::ZERO, moves: false, progress: &|_| {} }
+                .run(&run.id)
+                .await?;
+            archive::update_report(to).await
+        };
+        copied.await.with_context(|| format!("cannot archive {} to {to}", run.id))?;
+        trainmeter_agent::user::say(&format!("{}: archived to {to}", run.id));
+        Ok(())
+    }
+}

@@ -1,0 +1,324 @@
+//! One job, from its creation to its removal.
+
+use super::{LaunchFlags, Site};
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::Value;
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+use tokio::sync::watch;
+use trainmeter_agent::user;
+use trainmeter_analysis::RunResult;
+use trainmeter_analysis::result::Status;
+use trainmeter_analysis::summary::{self, printable};
+use trainmeter_kubernetes::cluster::{Handle, Rejection};
+use trainmeter_kubernetes::plan::{Job, Object, TAG_LABEL};
+use trainmeter_kubernetes::state::{self, State};
+
+/// The kubelet has then tried to pull an image twice or more.
+const LONGEST_FAILING_START: Duration = Duration::from_secs(30);
+const RESULT_INTERVAL: Duration = Duration::from_secs(5);
+/// A job that runs for days is not reported on every few seconds.
+const PROGRESS_SHARE: u32 = 10;
+/// When one rank dies, all do.
+const MOST_LOG_TAILS: usize = 3;
+
+pub struct Launch<'a> {
+    pub site: &'a Site,
+    pub flags: &'a LaunchFlags,
+    pub timeout: Option<Duration>,
+    pub poll_interval: Duration,
+    pub interrupted: watch::Receiver<bool>,
+}
+
+pub struct Outcome {
+    pub failure: Option<String>,
+    pub result: Option<RunResult>,
+}
+
+/// What is ours in the cluster, and what we have seen of it.
+#[derive(Default)]
+pub struct Made {
+    /// Each with its title.
+    all: Vec<(Handle, String)>,
+    deciders: Vec<Handle>,
+    /// Finds its pods.
+    selector: String,
+    pub has_started: bool,
+    /// The crashes that have been reported.
+    told: HashSet<String>,
+}
+
+fn tell(job: &Job, message: &str) {
+    user::say(&printable(&format!("{}: {message}", job.title)));
+}
+
+impl Launch<'_> {
+    pub fn is_interrupted(&self) -> bool {
+        *self.interrupted.borrow()
+    }
+
+    pub async fn unless_interrupted<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut interrupted = self.interrupted.clone();
+        tokio::select! {
+            biased;
+            _ = interrupted.wait_for(|interrupted| *interrupted) => bail!("it was interrupted"),
+            outcome = work => outcome,
+        }
+    }
+
+    /// Never given up halfway, or we would not know what to remove. `None` if it is there already.
+    async fn create_one(&self, object: &Object, made: &mut Made) -> Result<Option<Value>> {
+        let cluster = &self.site.cluster;
+        let created = match cluster.make(&object.manifest, false).await {
+            // The request may have got through all the same.
+            Err(error) => {
+                let is_ours = |(_, found): &(Handle, Value)| {
+                    found["metadata"]["labels"]
+                        .get(TAG_LABEL)
+                        .is_some_and(|tag| *tag == object.manifest["metadata"]["labels"][TAG_LABEL])
+                };
+                cluster.find(&object.manifest).await.ok().flatten().filter(is_ours).ok_or(error)
+            }
+            Ok(Err(Rejection::Exists)) => return Ok(None),
+            Ok(Err(Rejection::Invalid(reasons))) => {
+                Err(anyhow!(Vec::from_iter(reasons.into_iter().map(|(_, reason)| reason)).join("; ")))
+            }
+            Ok(Ok(created)) => Ok(created),
+        };
+        let (handle, created) = created.with_context(|| format!("cannot create {}", object.title()))?;
+        made.add(object, handle);
+        Ok(Some(created))
+    }
+
+    pub async fn create_shared(&self, objects: &[Object], made: &mut Made) -> Result<()> {
+        for object in objects.iter().take_while(|_| !self.is_interrupted()) {
+            if self.create_one(object, made).await?.is_none() {
+                user::say(&format!("note: {} is there already, and is used as it is", object.title()));
+            }
+        }
+        Ok(())
+    }
+
+    /// A benchmark's job that is there already was left by an earlier go at its series, and is taken up.
+    pub async fn create(&self, job: &mut Job, made: &mut Made) -> Result<()> {
+        let mut train_job = None;
+        for object in job.objects.iter().take_while(|_| !self.is_interrupted()) {
+            let created = match self.create_one(object, made).await? {
+                Some(created) => created,
+                None => {
+                    let found =
+                        self.site.cluster.find(&object.manifest).await?.filter(|_| !job.case.is_empty());
+                    let tagged = found.and_then(|(handle, found)| {
+                        Some((found["metadata"]["labels"][TAG_LABEL].as_str()?.to_owned(), handle, found))
+                    });
+                    let (tag, handle, found) =
+                        tagged.with_context(|| format!("{} is there already", object.title()))?;
+                    if object.decides {
+                        (job.run_id, job.tag) = (tag.clone(), tag);
+                    }
+                    made.add(object, handle);
+                    found
+                }
+            };
+            train_job = train_job.or(created["metadata"]["name"]
+                .as_str()
+                .filter(|_| created["kind"] == "TrainJob")
+                .map(str::to_owned));
+        }
+        made.selector = train_job.map_or(format!("{TAG_LABEL}={}", job.tag), |name| {
+            format!("jobset.sigs.k8s.io/jobset-name={name}")
+        });
+        Ok(())
+    }
+
+    pub async fn remove(&self, made: &Made) {
+        for (handle, title) in made.all.iter().rev() {
+            if title.starts_with("PersistentVolumeClaim ") {
+                user::say(&format!("note: {title} is kept, with whatever the job wrote to it"));
+            } else if let Err(error) = self.site.cluster.remove(handle).await {
+                user::say(&format!("warning: cannot remove {title}: {error:#}"));
+            }
+        }
+    }
+
+    pub async fn pods(&self, made: &Made) -> Result<Vec<Value>> {
+        self.site.cluster.pods(&self.site.namespace, &made.selector).await
+    }
+
+    pub async fn run(&self, job: &Job) -> Outcome {
+        let (mut job, mut made) = (job.clone(), Made::default());
+        let created = self.create(&mut job, &mut made).await;
+        if created.is_ok() && self.flags.detach && !self.is_interrupted() {
+            tell(
+                &job,
+                &format!(
+                    "created; `kubectl -n {} delete {}` removes it",
+                    self.site.namespace,
+                    made.names().join(" ")
+                ),
+            );
+            return Outcome { failure: None, result: None };
+        }
+        let is_whole = created.is_ok();
+        let mut ending = match created {
+            Ok(()) => self.unless_interrupted(self.follow(&job, &mut made)).await,
+            failed => failed,
+        };
+        let is_removed = !self.flags.keep || !is_whole || self.is_interrupted();
+        if is_removed {
+            self.remove(&made).await;
+        }
+        let mut result = None;
+        if made.has_started || ending.is_ok() {
+            let concluded = self.conclude(&job, &made, is_removed, ending.is_ok(), &mut result).await;
+            ending = match (ending, concluded) {
+                (Err(first), Err(second)) => {
+                    tell(&job, &format!("{second:#}"));
+                    Err(first)
+                }
+                (ending, concluded) => ending.and(concluded),
+            };
+        }
+        let rate = result.as_ref().and_then(|result| summary::rate(result.throughput.first()?));
+        match &ending {
+            Ok(()) => tell(&job, &rate.map_or("succeeded".into(), |rate| format!("succeeded, at {rate}"))),
+            Err(error) => tell(&job, &format!("failed: {error:#}")),
+        }
+        Outcome { failure: ending.err().map(|error| format!("{error:#}")), result }
+    }
+
+    async fn observe(&self, job: &Job, made: &mut Made) -> Result<(State, Vec<Value>)> {
+        let (cluster, mut deciders) = (&self.site.cluster, Vec::new());
+        for handle in &made.deciders {
+            deciders.extend(cluster.refresh(handle).await?);
+        }
+        let pods = self.pods(made).await?;
+        made.has_started |= pods.iter().any(state::has_started);
+        let is_gone = deciders.len() < made.deciders.len();
+        if is_gone || deciders.iter().any(state::never_ends) {
+            match self.site.results.look_up(&job.run_id).await?.map(|run| run.status) {
+                Some(Status::Succeeded) => return Ok((State::Succeeded, pods)),
+                _ if is_gone && pods.is_empty() => {
+                    return Ok((State::Failed("it is gone from the cluster".into()), pods));
+                }
+                _ if is_gone => return Ok((State::Pending("it is being deleted".into()), pods)),
+                Some(Status::Failed) => return Ok((State::Failed("its command failed".into()), pods)),
+                _ => {}
+            }
+        }
+        let is_starting = pods.is_empty() || pods.iter().any(|pod| pod["status"]["phase"] == "Pending");
+        let warnings = if is_starting {
+            cluster.warnings(&self.site.namespace).await.unwrap_or_default()
+        } else {
+            Vec::new()
+        };
+        Ok((state::of(&deciders, &pods, &warnings), pods))
+    }
+
+    async fn print_log(&self, pod: &str, container: &str, is_previous: bool) {
+        let tail = self
+            .site
+            .cluster
+            .log_tail(&self.site.namespace, pod, container, is_previous)
+            .await
+            .unwrap_or_default();
+        let lines = tail.lines().map(|line| line.rsplit('\r').next().unwrap_or(line));
+        eprint!("{}", String::from_iter(lines.map(|line| format!("    | {:.400}\n", printable(line)))));
+    }
+
+    async fn report_crashes(&self, job: &Job, pods: &[Value], made: &mut Made) {
+        for crash in
+            state::crashes(pods).into_iter().filter(|crash| !crash.container.starts_with("trainmeter-ship"))
+        {
+            if made.told.insert(crash.cause.clone()) && made.told.len() <= MOST_LOG_TAILS {
+                tell(job, &crash.cause);
+                self.print_log(&crash.pod, &crash.container, crash.is_previous).await;
+            }
+        }
+    }
+
+    async fn progress(&self, job: &Job) -> Option<String> {
+        let run = self.site.results.look_up(&job.run_id).await.ok()??;
+        let step = run.steps.last.map(|step| format!("step {step}"));
+        let findings = run.findings.iter().map(|finding| finding.kind.clone());
+        let parts = Vec::from_iter(
+            step.into_iter().chain(run.throughput.first().and_then(summary::rate)).chain(findings),
+        );
+        (!parts.is_empty()).then(|| parts.join(", "))
+    }
+
+    /// Says how the job goes until it has ended. An error is why it failed.
+    pub async fn follow(&self, job: &Job, made: &mut Made) -> Result<()> {
+        let (mut said, mut admitted, mut stuck) = (String::new(), Duration::ZERO, Duration::ZERO);
+        let (mut looked, mut progress, mut progress_due) = (Instant::now(), None, Instant::now());
+        let mut say = |message: String| {
+            if std::mem::replace(&mut said, message.clone()) != message {
+                tell(job, &message);
+            }
+        };
+        loop {
+            let observed = self.observe(job, made).await;
+            let since = std::mem::replace(&mut looked, Instant::now()).elapsed();
+            // The job goes on while the API server is away.
+            let (state, pods) = observed.unwrap_or_else(|error| {
+                (State::Pending(format!("it cannot be seen now: {error:#}")), Vec::new())
+            });
+            self.report_crashes(job, &pods, made).await;
+            admitted += if matches!(state, State::Queued(_)) { Duration::ZERO } else { since };
+            stuck = if matches!(state, State::Stuck(_) | State::CannotStart(_)) {
+                stuck + since
+            } else {
+                Duration::ZERO
+            };
+            let is_overdue = self.timeout.is_some_and(|timeout| admitted > timeout);
+            match state {
+                State::Succeeded => return Ok(()),
+                State::Failed(cause) => bail!(cause),
+                State::CannotStart(cause) if stuck > LONGEST_FAILING_START => bail!(cause),
+                State::Stuck(cause) | State::CannotStart(cause)
+                    if stuck > self.flags.stuck_timeout || is_overdue =>
+                {
+                    bail!(cause)
+                }
+                State::Queued(reason) => say(format!("queued: {reason}")),
+                _ if is_overdue => {
+                    if let Some((pod, container)) = state::most_telling(&pods) {
+                        tell(job, &format!("the last output of the pod {pod}:"));
+                        self.print_log(pod, container, false).await;
+                    }
+                    bail!(
+                        "it was not done within its timeout of {}",
+                        humantime::format_duration(self.timeout.unwrap_or_default())
+                    );
+                }
+                State::Pending(reason) | State::Stuck(reason) | State::CannotStart(reason) => {
+                    say(format!("pending: {reason}"))
+                }
+                State::Running => {
+                    if progress_due <= looked && !job.run_id.is_empty() {
+                        (progress, progress_due) = (
+                            self.progress(job).await,
+                            looked + RESULT_INTERVAL.max(admitted / PROGRESS_SHARE),
+                        );
+                    }
+                    say(progress
+                        .as_ref()
+                        .map_or("running".into(), |progress| format!("running: {progress}")));
+                }
+            }
+            tokio::time::sleep(self.poll_interval).await;
+        }
+    }
+}
+
+impl Made {
+    fn add(&mut self, object: &Object, handle: Handle) {
+        self.deciders.extend(object.decides.then(|| handle.clone()));
+        self.all.push((handle, object.title()));
+    }
+
+    /// As kubectl takes them.
+    fn names(&self) -> Vec<String> {
+        self.all.iter().map(|(handle, _)| handle.to_string()).collect()
+    }
+}

@@ -1,0 +1,237 @@
+//! Our own benchmark file: a template, run for each cell of a matrix. `benchmark.schema.json` describes it.
+
+use super::nodes::{self, Nodes};
+use super::{Job, Options, Plan, Post, dns_name, manifest, new_id};
+use crate::Json;
+use crate::file::{File, child, nearest};
+use indexmap::IndexMap;
+use serde::Deserialize;
+use serde_json::Value;
+
+/// Labels of each run, by which a series is resumed.
+pub const SERIES_LABEL: &str = "series";
+pub const CASE_LABEL: &str = "case";
+const MOST_JOBS: usize = 10_000;
+
+type Parameters = Vec<(String, String)>;
+
+#[derive(Default, Deserialize)]
+#[cfg_attr(test, derive(serde::Serialize))]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Benchmark {
+    api_version: Option<String>,
+    kind: String,
+    name: String,
+    namespace: Option<String>,
+    labels: IndexMap<String, String>,
+    matrix: IndexMap<String, Vec<String>>,
+    repeats: Option<u32>,
+    concurrency: Option<u32>,
+    timeout: Option<String>,
+    nodes: Option<Nodes>,
+    post: Option<String>,
+    template: Value,
+}
+
+pub fn is_one(kind: &str, document: &Value) -> bool {
+    kind == "Benchmark"
+        || (kind.is_empty() && ["template", "matrix"].iter().any(|key| document.get(key).is_some()))
+}
+
+pub fn read(file: &File, at: &str, options: &Options, plan: &mut Plan) {
+    let benchmark: Benchmark = file.read(at);
+    benchmark.check(file, at);
+    if plan.series.is_some() {
+        return file.mistake(at, "a file may have only one benchmark");
+    }
+    let series = options.series.clone().unwrap_or_else(|| new_id(&benchmark.name));
+    plan.series = Some((benchmark.name.clone(), series.clone()));
+    plan.namespace.clone_from(&benchmark.namespace);
+    plan.at_once = Some(benchmark.concurrency.unwrap_or(1) as usize);
+    plan.needs_nodes = benchmark.nodes.is_some();
+    plan.timeout = benchmark.timeout.as_deref().and_then(|text| {
+        let timeout = trainmeter_agent::cli::duration(text);
+        timeout.map_err(|reason| file.mistake(&child(at, "timeout"), format!("`timeout`: {reason}"))).ok()
+    });
+
+    let lengths = benchmark.matrix.values().map(|values| values.len().max(1));
+    let repeats = benchmark.repeats.unwrap_or(1).max(1);
+    if lengths.fold(repeats as usize, usize::saturating_mul) > MOST_JOBS {
+        return file.mistake(&child(at, "matrix"), format!("that is more than {MOST_JOBS} jobs"));
+    }
+    let expansion = Expansion { benchmark: &benchmark, file, at: child(at, "template"), series, options };
+    let cells = cells(&benchmark.matrix);
+    let groups = benchmark.nodes.as_ref().map_or(vec![Vec::new()], |nodes| {
+        let needs_gpus = expansion.job(&cells[0], &[], 1).gpus().is_some();
+        nodes.groups(options.nodes.as_deref(), needs_gpus, file, &child(at, "nodes"), &mut plan.notes)
+    });
+    // Repeats are outermost, so that a drift of the cluster touches every cell alike.
+    for repeat in 1..=repeats {
+        for cell in &cells {
+            plan.jobs.extend(groups.iter().map(|group| expansion.job(cell, group, repeat)));
+        }
+    }
+}
+
+impl Benchmark {
+    fn check(&self, file: &File, at: &str) {
+        file.require(at, &["name", "template"]);
+        let wrong = |key: &str, message: &str| file.mistake(&format!("{at}/{key}"), message);
+        if self.api_version.as_ref().is_some_and(|version| version != "trainmeter.dev/v1") {
+            wrong("apiVersion", "this trainmeter reads `apiVersion: trainmeter.dev/v1`");
+        }
+        for key in ["repeats", "concurrency"]
+            .into_iter()
+            .filter(|key| trainmeter_proto::json::number(&file.at(at)[key]) == Some(0.0))
+        {
+            wrong(key, &format!("`{key}` must be 1 or more"));
+        }
+        for (name, values) in &self.matrix {
+            let (key, is_list) = (child("matrix", name), file.at(at)["matrix"][name].is_array());
+            if ["job", "repeat", "nodes", SERIES_LABEL, CASE_LABEL].contains(&name.as_str())
+                && (name != "nodes" || self.nodes.is_some())
+            {
+                wrong(&key, &format!("the name `{name}` is taken; choose another"));
+            } else if values.is_empty() && (is_list || file.at(at)["matrix"][name].is_null()) {
+                wrong(&key, &format!("`{name}` needs at least one value"));
+            } else if (1..values.len()).any(|index| values[..index].contains(&values[index])) {
+                wrong(&key, &format!("`{name}` has a value twice; `repeats` runs a job several times"));
+            } else if !self.template.is_null()
+                && !placeholders(&self.template.to_string()).any(|(_, used)| used == name)
+            {
+                wrong(
+                    &key,
+                    &format!(
+                        "the template does not use ${{{{ {name} }}}}, so its jobs would all be the same"
+                    ),
+                );
+            }
+        }
+    }
+}
+
+fn cells(matrix: &IndexMap<String, Vec<String>>) -> Vec<Parameters> {
+    // A list that is wrong has been told; the template is still to be checked.
+    let stand_in = &vec!["1".to_owned()];
+    matrix.iter().fold(vec![Vec::new()], |cells, (name, values)| {
+        let values = if values.is_empty() { stand_in } else { values };
+        let extended = |cell: Parameters| {
+            values.iter().map(move |value| [&cell[..], &[(name.clone(), value.clone())]].concat())
+        };
+        cells.into_iter().flat_map(extended).collect()
+    })
+}
+
+/// Each `${{ name }}`, whole, and its name.
+fn placeholders(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    text.match_indices("${{").filter_map(|(start, _)| {
+        let whole = &text[start..start + text[start..].find("}}")? + 2];
+        Some((whole, whole[3..whole.len() - 2].trim()))
+    })
+}
+
+struct Expansion<'a> {
+    benchmark: &'a Benchmark,
+    file: &'a File,
+    at: String,
+    series: String,
+    options: &'a Options,
+}
+
+impl Expansion<'_> {
+    fn job(&self, cell: &Parameters, group: &[String], repeat: u32) -> Job {
+        let Self { benchmark, file, options, .. } = self;
+        let described = format!(
+            "{} {cell:?} {group:?} {repeat} {:?} {:?}",
+            benchmark.template, options.image, options.data
+        );
+        let case = format!("{:.8}", trainmeter_collector::sha256_of(described.as_bytes()));
+        let name = format!(
+            "{}-{}-{case}",
+            dns_name(&benchmark.name, 24),
+            self.series.rsplit('-').next().unwrap_or("")
+        );
+        let values =
+            [&cell[..], &[("job".into(), name.clone()), ("repeat".into(), repeat.to_string())]].concat();
+
+        let mut job = Job {
+            parameters: cell.clone(),
+            nodes: group.into(),
+            case,
+            ..Job::named(&benchmark.name, options)
+        };
+        let places = if benchmark.template.is_array() { file.items(&self.at) } else { vec![self.at.clone()] };
+        for at in places.iter().filter(|at| !file.at(at).is_null()) {
+            let mut object = manifest::object(file, at, self.fill(file.at(at), at, &values), options);
+            if object.decides {
+                let mut patch = crate::inject::Patch::of(&object.manifest);
+                patch.add(&["metadata", "name"], name.clone().into());
+                object.manifest = patch.document;
+            } else if !object.manifest["metadata"]["name"].text().contains(&name)
+                && object.manifest["kind"] != ""
+            {
+                let message = "each job gets its own of these, so its name needs ${{ job }}; what all share goes in a document of its own";
+                file.mistake(&format!("{at}/metadata/name"), message);
+            }
+            job.objects.push(object);
+        }
+        if job.objects.iter().filter(|object| object.decides).count() != 1 && !benchmark.template.is_null() {
+            file.mistake(&self.at, "the template must have exactly one job");
+        }
+        nodes::pin(&mut job);
+        job.post = benchmark
+            .post
+            .clone()
+            .map(|line| Post::Command(vec!["sh".into(), "-c".into(), line]))
+            .or(job.post);
+
+        let mut labels = cell.clone();
+        labels.extend((!group.is_empty()).then(|| ("nodes".into(), group.join(" "))));
+        labels.extend(
+            benchmark.repeats.filter(|&repeats| repeats > 1).map(|_| ("repeat".into(), repeat.to_string())),
+        );
+        job.title = labels
+            .iter()
+            .fold(benchmark.name.clone(), |title, (key, value)| format!("{title} {key}={value}"));
+        labels.extend([(SERIES_LABEL.into(), self.series.clone()), (CASE_LABEL.into(), job.case.clone())]);
+        labels.extend(benchmark.labels.clone());
+        job.finish(Some(&benchmark.name), &labels, options)
+    }
+
+    fn fill(&self, template: &Value, at: &str, values: &Parameters) -> Value {
+        match template {
+            Value::Array(items) => items
+                .iter()
+                .enumerate()
+                .map(|(index, item)| self.fill(item, &child(at, index), values))
+                .collect(),
+            Value::Object(object) => object
+                .iter()
+                .map(|(key, item)| (key.clone(), self.fill(item, &child(at, key), values)))
+                .collect(),
+            Value::String(text) => {
+                let mut filled = text.clone();
+                for (whole, name) in placeholders(text) {
+                    let value =
+                        values.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str());
+                    if let (None, Some((_, near))) =
+                        (value, nearest(name, values.iter().map(|(known, _)| &**known)))
+                    {
+                        self.file
+                            .mistake(at, format!("`{name}` is not in the matrix; the nearest is `{near}`"));
+                    }
+                    filled = filled.replace(whole, value.unwrap_or("1"));
+                }
+                // Where Kubernetes wants text, it is turned back.
+                let is_alone =
+                    placeholders(text).any(|(whole, _)| whole == text) && !at.contains("/metadata/");
+                let typed = filled
+                    .parse::<Value>()
+                    .ok()
+                    .filter(|typed| is_alone && (typed.is_i64() || typed.is_boolean()));
+                typed.unwrap_or(filled.into())
+            }
+            other => other.clone(),
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! From a file to the jobs that it asks for. No I/O.
+
+mod benchmark;
+mod evaluation;
+mod experiments;
+mod job;
+mod kubebench;
+mod manifest;
+mod nodes;
+pub mod table;
+mod tensorflow;
+#[cfg(test)]
+mod tests;
+
+pub use benchmark::{CASE_LABEL, SERIES_LABEL};
+pub use evaluation::Evaluation;
+pub use experiments::Experiments;
+pub use job::{Job, Object, TAG_LABEL};
+pub use kubebench::post_job;
+
+use crate::Json;
+use crate::file::File;
+use std::time::Duration;
+
+/// What the command line adds to a file.
+#[derive(clap::Args, Default)]
+pub struct Options {
+    /// The training container's image, in place of the file's
+    #[arg(long)]
+    pub image: Option<String>,
+    /// That image's entry point, so that its registry is not asked
+    #[arg(long, value_name = "WORDS")]
+    pub entrypoint: Option<String>,
+    /// Mount a claim, by default at /kubebench/data; may be repeated
+    #[arg(long, short, value_name = "PVC:PATH", value_parser = mount)]
+    pub data: Vec<(String, String)>,
+    /// A label for each run; may be repeated
+    #[arg(long, value_name = "K=V", value_parser = pair)]
+    pub label: Vec<(String, String)>,
+    /// An image to run after each job, on its output; its result.json joins the result
+    #[arg(long, value_name = "IMAGE", help_heading = "kubebench")]
+    pub post_job_image: Option<String>,
+    /// Its arguments, joined with commas
+    #[arg(long, value_name = "ARGS", help_heading = "kubebench", allow_hyphen_values = true)]
+    pub post_job_args: Option<String>,
+    #[command(flatten)]
+    pub tensorflow: tensorflow::Flags,
+    /// The id of the series to go on with.
+    #[arg(skip)]
+    pub series: Option<String>,
+    /// The cluster's nodes, once they are known.
+    #[arg(skip)]
+    pub nodes: Option<Vec<serde_json::Value>>,
+}
+
+pub fn pair(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("expected KEY=VALUE")?;
+    Ok((key.into(), value.into()))
+}
+
+fn mount(text: &str) -> Result<(String, String), String> {
+    match text.split_once(':').unwrap_or((text, kubebench::DATA)) {
+        (claim, path) if !claim.is_empty() && !claim.contains('/') && path.starts_with('/') => {
+            Ok((claim.into(), path.into()))
+        }
+        _ => Err("expected a claim and an absolute path, such as imagenet:/data".into()),
+    }
+}
+
+/// What is done with a job's output when it has succeeded.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Post {
+    /// On this machine.
+    Command(Vec<String>),
+    Job {
+        image: String,
+        args: Vec<String>,
+    },
+}
+
+#[derive(Default)]
+pub struct Plan {
+    /// Of a benchmark file: its name, and the id of this series of its runs.
+    pub series: Option<(String, String)>,
+    pub namespace: Option<String>,
+    /// Made before the first job, and removed after the last.
+    pub shared: Vec<Object>,
+    pub jobs: Vec<Job>,
+    /// With none, all.
+    pub at_once: Option<usize>,
+    pub timeout: Option<Duration>,
+    pub needs_nodes: bool,
+    /// Its jobs are still to be read from other files.
+    pub experiments: Option<Experiments>,
+    /// What the user should know.
+    pub notes: Vec<String>,
+}
+
+impl Plan {
+    /// The mistakes are left with the file.
+    pub fn read(file: &File, options: &Options) -> Self {
+        let mut plan = Self::default();
+        for at in file.items("") {
+            let (document, nested) = (file.at(&at), format!("{at}/components/workflows"));
+            let has = |keys: &[&str]| keys.iter().any(|key| document.get(key).is_some());
+            match document["kind"].text() {
+                _ if document.is_array() => tensorflow::read(file, &at, options, &mut plan),
+                kind if benchmark::is_one(kind, document) => benchmark::read(file, &at, options, &mut plan),
+                _ if has(&["kind", "apiVersion"]) => manifest::read(file, &at, options, &mut plan),
+                _ if has(&["benchmark_name"]) => file.mistake(&at, "expected a list: put `- ` before each benchmark"),
+                _ if has(&["experiments", "s3ResultPath"]) => experiments::read(file, &at, &mut plan),
+                _ if file.at(&nested).is_object() => experiments::read(file, &nested, &mut plan),
+                _ if has(&kubebench::SIGNS) => plan.jobs.push(kubebench::read(file, &at, None, options)),
+                _ => file.mistake(
+                    &at,
+                    "expected a manifest, a benchmark (`kind: Benchmark`), a list as in benchmark_configs.yml, kubebench job parameters, or `experiments`",
+                ),
+            }
+        }
+        if plan.jobs.is_empty() && plan.experiments.is_none() && file.mistakes().is_empty() {
+            file.mistake("", "there is no job in it");
+        }
+        plan.settle_namespace(file);
+        plan
+    }
+
+    fn settle_namespace(&mut self, file: &File) {
+        for object in self.shared.iter().chain(self.jobs.iter().flat_map(|job| &job.objects)) {
+            let Some(own) = object.manifest["metadata"]["namespace"].as_str() else { continue };
+            if self.namespace.get_or_insert(own.into()) != own {
+                let at = format!("{}/metadata/namespace", object.origin.as_deref().unwrap_or(""));
+                file.mistake(&at, "all objects of a file must be in one namespace");
+            }
+        }
+    }
+
+    pub fn objects_mut(&mut self) -> impl Iterator<Item = &mut Object> {
+        self.shared.iter_mut().chain(self.jobs.iter_mut().flat_map(|job| &mut job.objects))
+    }
+}
+
+/// Any text as the start of a name that a Service may have.
+fn dns_name(text: &str, longest: usize) -> String {
+    let name = text.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let name = name.trim_start_matches('-');
+    let start = if name.starts_with(|first: char| first.is_ascii_alphabetic()) { "" } else { "job-" };
+    format!("{:.longest$}", format!("{start}{name}")).trim_end_matches('-').into()
+}
+
+/// Short enough for a label, and for a job's name with what operators add to it.
+fn new_id(name: &str) -> String {
+    trainmeter_collector::new_run_id(&dns_name(name, 30))
+}

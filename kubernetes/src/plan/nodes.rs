@@ -1,0 +1,128 @@
+//! Runs a benchmark once on each node, or on each pair of them.
+
+use super::job::gpus_of;
+use super::{Job, TAG_LABEL};
+use crate::Json;
+use crate::file::{File, child};
+use indexmap::IndexMap;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+#[derive(Default, Deserialize)]
+#[cfg_attr(test, derive(serde::Serialize))]
+#[serde(default)]
+pub(super) struct Nodes {
+    each: Option<String>,
+    selector: IndexMap<String, String>,
+    names: Vec<String>,
+}
+
+/// Why a job could not run there.
+fn defect(node: &Value, needs_gpus: bool) -> Option<&'static str> {
+    let is_ready = |condition: &Value| condition["type"] == "Ready" && condition["status"] == "True";
+    let mut offered = node["status"]["allocatable"].as_object().into_iter().flatten();
+    let has_gpus = offered.any(|(name, amount)| name.starts_with("nvidia.com/") && amount != "0");
+    let defects = [
+        (!node["status"]["conditions"].items().iter().any(is_ready), "is not ready"),
+        (node["spec"]["unschedulable"] == true, "is cordoned"),
+        (needs_gpus && !has_gpus, "offers no GPU"),
+    ];
+    defects.into_iter().find(|(has_it, _)| *has_it).map(|(_, defect)| defect)
+}
+
+impl Nodes {
+    /// Before the cluster's nodes are known, the names in the file or two made-up ones stand in.
+    pub fn groups(
+        &self,
+        cluster: Option<&[Value]>,
+        needs_gpus: bool,
+        file: &File,
+        at: &str,
+        notes: &mut Vec<String>,
+    ) -> Vec<Vec<String>> {
+        let size = match self.each.as_deref() {
+            None | Some("node") => 1,
+            Some("pair") => 2,
+            Some(_) => {
+                file.mistake(&child(at, "each"), "`each` must be node or pair");
+                1
+            }
+        };
+        let mut names = match cluster {
+            Some(cluster) => self.choose(cluster, needs_gpus, file, at, notes),
+            None if self.names.is_empty() => vec!["first-node".into(), "second-node".into()],
+            None => self.names.clone(),
+        };
+        if names.len() < size {
+            file.mistake(
+                at,
+                format!("it needs {size} usable nodes that match, and there are {}", names.len()),
+            );
+        } else if names.len() % size == 1 {
+            names.push(names[0].clone());
+        }
+        names.chunks(size).map(<[_]>::to_vec).collect()
+    }
+
+    fn choose(
+        &self,
+        cluster: &[Value],
+        needs_gpus: bool,
+        file: &File,
+        at: &str,
+        notes: &mut Vec<String>,
+    ) -> Vec<String> {
+        let name_of = |node: &Value| node["metadata"]["name"].text().to_owned();
+        let named = self.names.iter().enumerate().filter_map(|(index, name)| {
+            let node = cluster.iter().find(|node| name_of(node) == *name);
+            node.is_none().then(|| {
+                file.mistake(&format!("{at}/names/{index}"), format!("the cluster has no node {name}"))
+            });
+            node
+        });
+        let mut nodes = if self.names.is_empty() { Vec::from_iter(cluster) } else { named.collect() };
+        nodes.retain(|node| {
+            self.selector.iter().all(|(key, value)| node["metadata"]["labels"][key] == *value)
+        });
+        let usable = nodes.into_iter().filter(|node| {
+            let told = defect(node, needs_gpus)
+                .map(|defect| format!("the node {} is left out: it {defect}", name_of(node)));
+            told.map(|note| notes.push(note)).is_none()
+        });
+        usable.map(name_of).collect()
+    }
+}
+
+/// Keeps the job's pods on its nodes, and in a pair, apart. A launcher with no GPU may be anywhere.
+pub fn pin(job: &mut Job) {
+    const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
+    const PINNED: &str = "trainmeter.dev/pinned";
+    let (nodes, tag, has_gpus) = (job.nodes.clone(), job.tag.clone(), job.gpus().is_some());
+    job.patch_templates(|_, patch| {
+        if nodes.is_empty() || (has_gpus && gpus_of(&patch.document) == 0) {
+            return;
+        }
+        // Terms are alternatives, and one may name only one node.
+        let own = patch.document["spec"]["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]
+            .items()
+            .to_vec();
+        let own = if own.is_empty() { vec![json!({})] } else { own };
+        let terms = own.iter().flat_map(|term| {
+            nodes.iter().map(|node| {
+                let mut term = crate::inject::Patch::of(term);
+                term.add(
+                    &["matchFields", "-"],
+                    json!({"key": "metadata.name", "operator": "In", "values": [node]}),
+                );
+                term.document
+            })
+        });
+        patch.add(&["spec", "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms"], terms.collect());
+        if nodes.len() > 1 {
+            let selector = json!({"matchLabels": {TAG_LABEL: tag, PINNED: "true"}});
+            let apart = json!({"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"});
+            patch.add(&["metadata", "labels", PINNED], "true".into());
+            patch.add(&["spec", "affinity", "podAntiAffinity", REQUIRED, "-"], apart);
+        }
+    });
+}
