@@ -6,7 +6,7 @@ use trainmeter_proto::{Attachment, json, names};
 
 const MOST_BYTES: usize = 256 << 20;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Attachments {
     /// By path in the run's folder. A later attempt's file replaces an earlier one's.
     pub files: BTreeMap<String, Vec<u8>>,

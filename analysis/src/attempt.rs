@@ -1,5 +1,6 @@
 //! What is known of one start of one member's command.
 
+use crate::findings::Pulse;
 use crate::hardware::Host;
 use crate::output::OutputLog;
 use crate::result::Status;
@@ -14,6 +15,7 @@ const SIGKILL: i32 = 9;
 const OOM_AFTERMATH_S: f64 = 30.0;
 
 /// All times are Unix seconds on the collector's clock.
+#[derive(Clone)]
 pub struct Attempt {
     pub member: String,
     pub source: Source,
@@ -30,6 +32,7 @@ pub struct Attempt {
     pub machine: Option<Machine>,
     pub host: Host,
     pub output: OutputLog,
+    pub pulse: Pulse,
 }
 
 impl Attempt {
@@ -50,6 +53,7 @@ impl Attempt {
             machine: None,
             host: Host::default(),
             output: OutputLog::default(),
+            pulse: Pulse::default(),
         };
         attempt.started_s = attempt.time_s(first.monotonic_ns);
         attempt.heard_s = attempt.started_s;

@@ -81,7 +81,8 @@ pub const HOST: [Column; 21] = [
 ];
 
 pub(crate) fn of(metric: Metric) -> &'static Column {
-    let mut columns = GPU.iter().chain(&HOST);
+    // The GPU's are in the order of their numbers.
+    let mut columns = GPU.get((metric as usize).wrapping_sub(1)).into_iter().chain(&HOST);
     columns.find(|column| column.metric == metric).expect("every metric has a column")
 }
 

@@ -3,6 +3,7 @@
 use crate::attachments::Attachments;
 use crate::attempt::Attempt;
 use crate::hardware::Gpus;
+use crate::output::TAIL_BYTES;
 use crate::progress::{Progress, StepRow};
 use crate::result::{GapResult, timestamp};
 use crate::sequence::Sequencer;
@@ -34,7 +35,7 @@ pub enum RowData<'a> {
 
 pub(crate) type Sink<'s> = dyn FnMut(Row<'_>) + 's;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Fold {
     /// By instance: its attempt, and its order.
     instances: BTreeMap<u64, (u64, Sequencer)>,
@@ -46,7 +47,7 @@ pub struct Fold {
     pub(crate) digest: Digest,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Digest {
     pub attempts: Vec<Attempt>,
     pub gpus: Gpus,
@@ -59,9 +60,21 @@ pub(crate) struct Digest {
     /// When the lead succeeded, unless it has started again since.
     lead_ended_s: Option<f64>,
     output_bytes: u64,
+    /// It keeps only the ends of outputs, and no files.
+    pub is_live: bool,
 }
 
 impl Fold {
+    /// One that is kept while its run goes on, and cloned for each result.
+    pub fn live() -> Self {
+        Self { digest: Digest { is_live: true, ..Digest::default() }, ..Self::default() }
+    }
+
+    /// Whether too much waits for records that never came.
+    pub fn is_overrun(&self) -> bool {
+        self.early_bytes > MOST_EARLY_BYTES
+    }
+
     pub fn push(&mut self, stored: StoredBatch, sink: &mut Sink<'_>) {
         let Some((source, first)) =
             stored.batch.as_ref().and_then(|batch| Some((batch.source.as_ref()?, batch.records.first()?)))
@@ -117,6 +130,7 @@ impl Fold {
         (self.early_bytes > 0 && !self.is_second_reading).then(|| Self {
             instances: self.instances.iter().map(again).collect(),
             is_second_reading: true,
+            digest: Digest { is_live: self.digest.is_live, ..Digest::default() },
             ..Self::default()
         })
     }
@@ -179,7 +193,8 @@ impl Digest {
                 let cap = cap.unwrap_or(8 << 20);
                 attempt.start.max_output_bytes = cap;
                 self.output_bytes -= attempt.output.held_bytes;
-                attempt.output.push(output, cap);
+                attempt.pulse.last_output_s = at_s;
+                attempt.output.push(output, if self.is_live { 2 * TAIL_BYTES as u64 } else { cap });
                 self.output_bytes += attempt.output.held_bytes;
                 if self.output_bytes > MOST_OUTPUT_BYTES.max(cap.saturating_mul(2)) {
                     self.halve_longest_outputs();
@@ -189,6 +204,7 @@ impl Digest {
                 if let Err(reason) = self.attachments.push(&attempt.member, attachment) {
                     self.add_gap(index, "files", (at_s, at_s), reason);
                 }
+                self.attachments.files.retain(|_, _| !self.is_live);
             }
             Some(Kind::Machine(machine)) => attempt.machine = Some(machine),
             Some(Kind::GpuSample(_) | Kind::HostSample(_) | Kind::RdmaSample(_)) if is_after_the_run => {}
@@ -205,7 +221,10 @@ impl Digest {
                 let sample = attempt.host.sample(sample, at_s);
                 row(attempt, RowData::Host(&sample));
             }
-            Some(Kind::Step(step)) => self.progress.step(step, at_s, index, attempt, sink),
+            Some(Kind::Step(step)) => {
+                attempt.pulse.step(at_s);
+                self.progress.step(step, at_s, index, attempt, sink);
+            }
             Some(Kind::Fact(fact)) => self.progress.fact(fact, index),
             Some(Kind::Reported(reported)) => self.progress.reported(reported),
             Some(Kind::Collective(collective)) => self.progress.collective(collective),

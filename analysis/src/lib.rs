@@ -6,20 +6,29 @@
 
 mod attachments;
 mod attempt;
+mod brief;
+mod buckets;
 pub mod columns;
+pub mod compare;
 mod efficiency;
 mod ending;
+mod findings;
 mod fold;
 mod hardware;
 mod output;
 mod progress;
+pub mod report;
 pub mod result;
 mod run;
 mod sequence;
+mod setup;
 pub mod summary;
+pub mod watch;
 
+pub use brief::Brief;
 pub use fold::{Fold, Row, RowData};
 pub use progress::StepRow;
 pub use result::RunResult;
 pub use run::{Now, Run};
 pub use sequence::Stretches;
+pub use setup::Setup;

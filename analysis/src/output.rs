@@ -5,7 +5,10 @@ use trainmeter_proto::Output;
 
 /// Small pieces are joined up to this, so that memory stays near the text's size.
 const JOINED_BYTES: usize = 16 << 10;
+/// How far back the last lines are looked for.
+pub const TAIL_BYTES: usize = 8 << 10;
 
+#[derive(Clone)]
 pub struct OutputLog {
     /// By offset; they may overlap.
     pieces: BTreeMap<u64, Vec<u8>>,
@@ -55,6 +58,24 @@ impl OutputLog {
         self.end.saturating_sub(self.max_bytes - self.max_bytes / 2)
     }
 
+    /// As a terminal would have left them, without colours and empty lines.
+    pub fn last_lines(&self, count: usize) -> String {
+        let (mut tail, mut from) = (Vec::new(), self.end);
+        for (&offset, data) in self.pieces.iter().rev() {
+            let Some(part) = data.get(..(from - offset) as usize).filter(|_| tail.len() < TAIL_BYTES) else {
+                break;
+            };
+            tail.splice(..0, part[part.len().saturating_sub(TAIL_BYTES)..].iter().copied());
+            from = offset;
+        }
+        let text = String::from_utf8_lossy(&tail[tail.len().saturating_sub(TAIL_BYTES)..]);
+        let drawn = text
+            .lines()
+            .filter_map(|line| line.rsplit('\r').map(without_escapes).find(|draw| !draw.trim().is_empty()));
+        let lines = Vec::from_iter(drawn);
+        lines[lines.len().saturating_sub(count)..].join("\n")
+    }
+
     /// The text, with a note wherever something is left out, and how many bytes of it are the job's.
     pub fn render(&self, printed_bytes: Option<u64>) -> (Vec<u8>, u64) {
         let (mut text, mut position, mut kept) = (Vec::new(), 0, 0);
@@ -77,6 +98,18 @@ impl OutputLog {
         note(&mut text, printed_bytes.unwrap_or(0).saturating_sub(position));
         (text, kept)
     }
+}
+
+fn without_escapes(line: &str) -> String {
+    let after_escape = |part: &'_ str| match part.strip_prefix('[') {
+        Some(rest) => {
+            rest.split_once(|last: char| ('@'..='~').contains(&last)).map_or("", |(_, text)| text).to_owned()
+        }
+        None => part.to_owned(),
+    };
+    let mut parts = line.split('\x1b');
+    let text: String = parts.next().map(str::to_owned).into_iter().chain(parts.map(after_escape)).collect();
+    format!("{:.400}", text.replace(|c: char| c.is_control() && c != '\t', "").trim_end())
 }
 
 #[cfg(test)]

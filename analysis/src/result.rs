@@ -38,6 +38,8 @@ pub struct RunResult {
     pub findings: Vec<Finding>,
     pub missing: Missing,
     pub completeness: Completeness,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub live: Option<Live>,
     /// kubebench's flat keys, and whatever a later version has added.
     #[serde(flatten)]
     pub other: Map<String, Value>,
@@ -80,11 +82,13 @@ pub struct AttemptResult {
     pub output_bytes_kept: Option<u64>,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Steps {
     pub first: Option<i64>,
     pub last: Option<i64>,
+    /// What the job has announced.
+    pub total: Option<i64>,
     pub observed: u64,
     pub warmup: Option<i64>,
     /// False when the speed still drifts after the warm-up.
@@ -93,14 +97,14 @@ pub struct Steps {
     pub time_s: Option<Percentiles>,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Percentiles {
     pub p50: f64,
     pub p90: f64,
     pub p99: f64,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Throughput {
     pub unit: String,
@@ -138,7 +142,7 @@ pub struct Goodput {
     pub shutdown_s: Option<f64>,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Efficiency {
     /// From 0 to 1.
@@ -199,12 +203,44 @@ pub struct Finding {
     pub kind: String,
     pub subject: String,
     pub message: String,
+    pub node: Option<String>,
+    /// The figures that it rests on.
+    pub evidence: Map<String, Value>,
+    pub cost: Option<Cost>,
+    pub next_step: String,
 }
 
-impl Finding {
-    pub fn new(kind: &str, subject: &str, message: String) -> Self {
-        Self { kind: kind.into(), subject: subject.into(), message }
-    }
+/// An estimate, and for a slow GPU the most that it can have been.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Cost {
+    /// Of the run's time, or of its GPUs' time.
+    pub share: f64,
+    pub gpu_hours: Option<f64>,
+}
+
+/// How a run that has not ended stands at the moment.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Live {
+    /// When an agent was last heard.
+    pub heard_at: Option<String>,
+    /// From the last step until then.
+    pub last_step_age_s: Option<f64>,
+    /// The headline rate over the last half minute of steps.
+    pub recent_rate: Option<f64>,
+    /// In the order of the result's.
+    pub gpus: Vec<GpuNow>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GpuNow {
+    pub member: String,
+    pub utilization_pct: Option<f64>,
+    pub sm_clock_mhz: Option<f64>,
+    pub power_w: Option<f64>,
+    pub temperature_c: Option<f64>,
+    pub memory_used_bytes: Option<f64>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -2,8 +2,10 @@
 
 use crate::attempt::Attempt;
 use crate::ending::{self, Ending};
+use crate::findings::{self, Facts, GpuFacts};
 use crate::fold::{Digest, Fold, Sink};
 use crate::progress::{Declarations, Report};
+use crate::report::Details;
 use crate::result::*;
 use crate::{efficiency, summary};
 use serde_json::{Map, Value, json};
@@ -19,6 +21,7 @@ pub struct Now {
 
 pub struct Run {
     pub result: RunResult,
+    pub details: Details,
     /// The other files that come from the records, tables aside, by path in the run's folder.
     pub files: BTreeMap<String, Vec<u8>>,
     /// Agents that are still alive may stop sampling.
@@ -47,14 +50,13 @@ impl Fold {
         let hosts =
             in_order.iter().filter_map(|attempt| attempt.host.result(attempt, &mut missing)).collect();
 
-        let mut files = config_files(&digest, &in_order);
+        let mut files = if digest.is_live { BTreeMap::new() } else { config_files(&digest, &in_order) };
         let attempts = attempt_results(&digest, &in_order, &report, &mut files);
         let mut findings = report.findings.clone();
         if matches!(ending.status, Status::Succeeded | Status::Unknown) {
             findings.extend(report.ended_early.clone());
         }
-        findings.extend(gpus.iter().filter(|gpu| !gpu.xids.is_empty()).map(xid_finding));
-        let mut metrics = report.metrics;
+        let mut metrics = report.metrics.clone();
         for attached in [&mut digest.attachments, &mut digest.addenda] {
             metrics.append(&mut attached.metrics);
             files.append(&mut attached.files);
@@ -68,7 +70,7 @@ impl Fold {
             );
         }
         let namer = in_order.iter().find(|attempt| attempt.start.lead).or(in_order.first());
-        let result = RunResult {
+        let mut result = RunResult {
             schema_version: SCHEMA_VERSION,
             id: id.into(),
             name: namer.map_or(id, |attempt| &attempt.source.run_name).into(),
@@ -81,15 +83,15 @@ impl Fold {
             ended_at: span.filter(|_| has_ended).and_then(|(_, end_s)| timestamp(end_s)),
             duration_s: span.map(|(start_s, end_s)| ((end_s - start_s) * 1e3).round() / 1e3),
             attempts,
-            steps: report.steps,
-            throughput: report.throughput,
-            goodput: report.goodput,
+            steps: report.steps.clone(),
+            throughput: report.throughput.clone(),
+            goodput: report.goodput.clone(),
             efficiency,
             gpus,
             hosts,
-            collectives: report.collectives,
+            collectives: report.collectives.clone(),
             metrics,
-            findings,
+            findings: Vec::new(),
             missing,
             completeness: Completeness {
                 complete: has_ended && all_came && digest.gaps.is_empty() && !in_order.is_empty(),
@@ -98,10 +100,21 @@ impl Fold {
                 gaps: digest.gaps.clone(),
                 records: digest.records,
             },
-            other: report.kubebench,
+            live: (!has_ended).then(|| live(&digest, &report, &ending)),
+            other: report.kubebench.clone(),
         };
+        let (run_span, attempts) = (span.unwrap_or_default(), &digest.attempts[..]);
+        let span = working_span(&report, run_span);
+        let gpus = result.gpus.iter().zip(digest.gpus.in_order());
+        let gpus = gpus
+            .map(|(result, digest)| GpuFacts { result, digest, at_work: digest.history.within(span) })
+            .collect();
+        let facts = Facts { result: &result, report: &report, attempts, gpus, span };
+        let details = Details::of(&facts, &digest.gpus.fleet, run_span.0);
+        result.findings = findings::all(&facts, findings);
         Run {
             result,
+            details,
             files,
             lead_succeeded: ending.by_lead && ending.status == Status::Succeeded,
             received_s: in_order.iter().map(|attempt| attempt.received_s).fold(0.0, f64::max),
@@ -145,7 +158,7 @@ fn attempt_results(
         let exit = attempt.exit.as_ref();
         let output_bytes = exit.and_then(|(_, exit)| exit.output_bytes);
         let (text, kept) = attempt.output.render(output_bytes);
-        if attempt.start.max_output_bytes > 0 {
+        if attempt.start.max_output_bytes > 0 && !digest.is_live {
             let file = files.entry(format!("output/{}.log", attempt.member));
             file.and_modify(|file| file.extend(b"\n[trainmeter: a new attempt]\n")).or_default().extend(text);
         }
@@ -173,7 +186,7 @@ fn attempt_results(
             exit_code: attempt.exit_code(),
             end_reason: attempt.verdict().map(|(_, reason)| reason.into()),
             output_bytes,
-            output_bytes_kept: Some(kept),
+            output_bytes_kept: Some(kept).filter(|_| !digest.is_live),
             ..result
         });
     }
@@ -236,13 +249,19 @@ fn container(attempt: &Attempt) -> Value {
     serde_json::from_str(&attempt.start.container_json).unwrap_or_default()
 }
 
-fn xid_finding(gpu: &GpuResult) -> Finding {
-    let codes = gpu.xids.iter().map(|code| code.map_or("unknown".into(), |code| code.to_string()));
-    let message = format!(
-        "the driver reported Xid {} for {} on {}",
-        Vec::from_iter(codes).join(", "),
-        gpu.uuid,
-        gpu.node
-    );
-    Finding::new("xid", &gpu.uuid, message)
+/// From the first steady step to the last, or without steps the middle half of the run.
+fn working_span(report: &Report, run: (f64, f64)) -> (f64, f64) {
+    let quarter_s = (run.1 - run.0) / 4.0;
+    let steady = report.windows.first().zip(report.windows.last());
+    steady.map_or((run.0 + quarter_s, run.1 - quarter_s), |(first, last)| (first.0, last.1))
+}
+
+fn live(digest: &Digest, report: &Report, ending: &Ending) -> Live {
+    let last_step_s = digest.attempts.iter().filter_map(|attempt| attempt.pulse.last_step_s).reduce(f64::max);
+    Live {
+        heard_at: timestamp(ending.last_s),
+        last_step_age_s: last_step_s.map(|at_s| ((ending.last_s - at_s).max(0.0) * 1e3).round() / 1e3),
+        recent_rate: report.course.recent_rate,
+        gpus: digest.gpus.in_order().iter().map(|gpu| gpu.now(&digest.attempts)).collect(),
+    }
 }

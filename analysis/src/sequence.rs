@@ -31,7 +31,7 @@ impl Stretches {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Sequencer {
     last: u64,
     /// Records that were stored before an earlier one.

@@ -1,8 +1,8 @@
 //! A result in a few lines, for a person.
 
-use crate::result::{GpuResult, RunResult, Status, Throughput};
+use crate::result::{Finding, GpuResult, RunResult, Status, Throughput};
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 const MOST_LISTED: usize = 5;
 
@@ -69,25 +69,24 @@ pub fn table(rows: impl IntoIterator<Item = Vec<(String, Option<String>)>>) -> S
 }
 
 /// Such as `bert, version 3`, for an evaluation.
-pub fn model(result: &RunResult) -> Option<String> {
+fn model(result: &RunResult) -> Option<String> {
     let version =
         result.labels.get("model_version").map_or(String::new(), |version| format!(", version {version}"));
     Some(format!("{}{version}", result.labels.get("model")?))
 }
 
 /// The first few that are single values.
-pub fn metrics(result: &RunResult) -> Option<String> {
+pub fn metrics(metrics: &Map<String, Value>) -> Option<String> {
     const MOST: usize = 8;
-    let shown = result.metrics.iter().filter_map(|(name, value)| match value {
+    let shown = metrics.iter().filter_map(|(name, value)| match value {
         Value::Number(value) if value.is_f64() => Some(format!("{name} {}", number(value.as_f64()?))),
         Value::Number(_) | Value::Bool(_) => Some(format!("{name} {value}")),
         Value::String(text) => Some(format!("{name} {text:.40}")),
         _ => None,
     });
     let shown = Vec::from_iter(shown.take(MOST));
-    let more = Some(result.metrics.len() - shown.len())
-        .filter(|&more| more > 0)
-        .map(|more| format!("and {more} more"));
+    let more =
+        Some(metrics.len() - shown.len()).filter(|&more| more > 0).map(|more| format!("and {more} more"));
     (!shown.is_empty()).then(|| Vec::from_iter(shown.into_iter().chain(more)).join(", "))
 }
 
@@ -104,19 +103,26 @@ pub fn render(result: &RunResult, location: Option<&str>) -> String {
     section("throughput", throughput(result));
     section("steps", steps(result).into_iter().collect());
     section("model", model(result).into_iter().collect());
-    section("metrics", metrics(result).into_iter().collect());
+    section("metrics", metrics(&result.metrics).into_iter().collect());
     section("GPUs", gpus(result));
     section("efficiency", efficiency(result).into_iter().collect());
+    section("findings", findings(result));
     section(
-        "findings",
-        result.findings.iter().map(|finding| format!("{}: {}", finding.kind, finding.message)).collect(),
+        "next",
+        result
+            .findings
+            .iter()
+            .take(1)
+            .map(|first| first.next_step.clone())
+            .filter(|step| !step.is_empty())
+            .collect(),
     );
     section("gaps", gaps(result));
     section("files", location.map(str::to_owned).into_iter().collect());
     text
 }
 
-fn headline(result: &RunResult) -> String {
+pub fn headline(result: &RunResult) -> String {
     let took = result.duration_s.map_or(String::new(), |seconds| {
         let word = match result.status {
             Status::Succeeded => "in",
@@ -125,10 +131,7 @@ fn headline(result: &RunResult) -> String {
         };
         format!(" {word} {}", duration(seconds))
     });
-    let reason = result.end_reason.as_deref().filter(|reason| !["exited", "log_ended"].contains(reason));
-    let code = result.exit_code.filter(|&code| code != 0).map(|code| format!("exit code {code}"));
-    let details = Vec::from_iter(reason.map(|reason| reason.replace('_', " ")).into_iter().chain(code));
-    let details = if details.is_empty() { String::new() } else { format!(" ({})", details.join(", ")) };
+    let details = ending(result).map_or(String::new(), |ending| format!(" ({ending})"));
     let status = match result.status {
         Status::Unknown => "(a saved log; how the job ended is not known)".into(),
         Status::Running => "has been running".into(),
@@ -137,6 +140,39 @@ fn headline(result: &RunResult) -> String {
         status => status.to_string(),
     };
     format!("{} {status}{took}{details}", result.id)
+}
+
+/// Such as `oom killed, exit code 137`, unless it simply ended.
+pub fn ending(result: &RunResult) -> Option<String> {
+    let reason = result.end_reason.as_deref().filter(|reason| !["exited", "log_ended"].contains(reason));
+    let code = result.exit_code.filter(|&code| code != 0).map(|code| format!("exit code {code}"));
+    let details = Vec::from_iter(reason.map(|reason| reason.replace('_', " ")).into_iter().chain(code));
+    (!details.is_empty()).then(|| details.join(", "))
+}
+
+pub fn cost(finding: &Finding) -> Option<String> {
+    let cost = finding.cost.as_ref().filter(|cost| cost.share >= 0.005)?;
+    let hours = cost
+        .gpu_hours
+        .filter(|&hours| hours >= 0.05)
+        .map_or(String::new(), |hours| format!(", or {hours:.1} GPU-hours"));
+    Some(format!(
+        "{} {:.0}% of the run{hours}",
+        if finding.kind == "slow_gpu" { "up to" } else { "about" },
+        100.0 * cost.share
+    ))
+}
+
+pub fn findings(result: &RunResult) -> Vec<String> {
+    let line = |finding: &Finding| {
+        format!(
+            "{}: {}{}",
+            finding.kind,
+            finding.message,
+            cost(finding).map_or(String::new(), |cost| format!("; it costs {cost}"))
+        )
+    };
+    result.findings.iter().map(line).collect()
 }
 
 fn throughput(result: &RunResult) -> Vec<String> {
@@ -224,7 +260,7 @@ fn efficiency(result: &RunResult) -> Option<String> {
     (!parts.is_empty()).then(|| parts.join(", "))
 }
 
-fn gaps(result: &RunResult) -> Vec<String> {
+pub fn gaps(result: &RunResult) -> Vec<String> {
     let completeness = &result.completeness;
     let expected = completeness.agents_expected.filter(|&expected| expected > completeness.agents_seen);
     let absent =

@@ -48,18 +48,72 @@ pub struct Collect {
     /// Also admit Kubernetes service-account tokens for the audience `trainmeter`, each to its namespace
     #[arg(long, help_heading = "Access")]
     token_review: bool,
-    /// Serve TLS with this PEM certificate chain
-    #[arg(long, value_name = "FILE", requires = "tls_key", help_heading = "Access")]
-    tls_cert: Option<PathBuf>,
-    /// The certificate's PEM key
-    #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "Access")]
-    tls_key: Option<PathBuf>,
     /// The certificate's CA, to hand to `submit` at /ca.crt
     #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "Access")]
     tls_ca: Option<PathBuf>,
-    /// Listen beyond this machine without authentication, so that anyone can write runs and read results
-    #[arg(long, help_heading = "Access")]
+    #[command(flatten)]
+    access: AccessFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Access")]
+pub struct AccessFlags {
+    /// Serve TLS with this PEM certificate chain
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's PEM key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Listen beyond this machine without authentication, so that anyone can read results, and write to a collector
+    #[arg(long)]
     insecure: bool,
+}
+
+impl AccessFlags {
+    /// Exits with 2 if strangers could get in. Returns whether it can be reached from other machines.
+    pub fn check_exposure(
+        &self,
+        addresses: impl IntoIterator<Item = SocketAddr>,
+        asks_for_tokens: bool,
+    ) -> bool {
+        let exposed = addresses.into_iter().find(|address| !address.ip().is_loopback());
+        if let Some(address) = exposed.filter(|_| !asks_for_tokens && !self.insecure) {
+            cli::refuse(&format!(
+                "anyone who reaches {address} would be let in; add --token-file, or on a network that you trust, --insecure"
+            ));
+        }
+        exposed.is_some()
+    }
+
+    pub fn is_local(&self, gate: &Gate) -> bool {
+        gate.0.is_empty() && !self.insecure
+    }
+
+    pub fn tls(&self, gate: &Gate, is_exposed: bool) -> Result<Option<Tls>> {
+        let tls = self
+            .tls_cert
+            .clone()
+            .zip(self.tls_key.clone())
+            .map(|(cert, key)| Tls::open(cert, key))
+            .transpose()?;
+        if is_exposed && tls.is_none() && !gate.0.is_empty() {
+            tracing::warn!(
+                "tokens and records cross the network in the clear; --tls-cert and --tls-key protect them"
+            );
+        }
+        Ok(tls)
+    }
+}
+
+pub fn gate(token_file: Option<PathBuf>) -> Result<Gate> {
+    Ok(Gate(
+        token_file
+            .map(TokenFile::open)
+            .transpose()?
+            .into_iter()
+            .map(|tokens| Arc::new(tokens) as _)
+            .collect(),
+    ))
 }
 
 pub fn address(text: &str) -> Result<SocketAddr, String> {
@@ -80,28 +134,20 @@ pub fn become_a_service() -> Result<impl Future<Output = ()>> {
 
 impl Collect {
     pub async fn run(self) -> Result<()> {
-        let exposed =
-            [Some(self.listen), self.http].into_iter().flatten().find(|address| !address.ip().is_loopback());
-        if let Some(address) =
-            exposed.filter(|_| self.token_file.is_none() && !self.token_review && !self.insecure)
-        {
-            cli::refuse(&format!(
-                "anyone who reaches {address} could write runs and read results; add --token-file, or on a network that you trust, --insecure"
-            ));
-        }
+        let is_exposed = self.access.check_exposure(
+            [self.listen].into_iter().chain(self.http),
+            self.token_file.is_some() || self.token_review,
+        );
         let mut stop = std::pin::pin!(become_a_service()?);
         let service = tokio::select! {
-            service = self.prepare(exposed.is_some()) => service?,
+            service = self.prepare(is_exposed) => service?,
             () = &mut stop => return Ok(()),
         };
         service.serve(stop).await
     }
 
     async fn prepare(self, is_exposed: bool) -> Result<Service> {
-        let mut gate = Gate::default();
-        if let Some(path) = self.token_file.clone() {
-            gate.0.push(Arc::new(TokenFile::open(path)?));
-        }
+        let mut gate = gate(self.token_file.clone())?;
         let cluster =
             if self.kubernetes || self.token_review { Some(Cluster::connect().await?) } else { None };
         gate.0.extend(
@@ -111,17 +157,8 @@ impl Collect {
                 .map(|cluster| Arc::new(TokenReview::new(cluster)) as _),
         );
         let jobs = cluster.filter(|_| self.kubernetes).map(|cluster| cluster as _);
-        let tls = self
-            .tls_cert
-            .clone()
-            .zip(self.tls_key.clone())
-            .map(|(cert, key)| Tls::open(cert, key))
-            .transpose()?;
-        if is_exposed && tls.is_none() && !gate.0.is_empty() {
-            tracing::warn!(
-                "tokens and records cross the network in the clear; --tls-cert and --tls-key protect them"
-            );
-        }
+        let tls = self.access.tls(&gate, is_exposed)?;
+        let (has_tls, is_local) = (tls.is_some(), self.access.is_local(&gate));
         let store = self.store.for_writing().await?;
         let archive = self.open_archive(&store).await?;
         let grpc = Listener::bind(self.listen, tls.clone()).await?;
@@ -140,6 +177,8 @@ impl Collect {
             grpc,
             http,
             ca_file: self.tls_ca,
+            has_tls,
+            is_local,
             archive,
             drain_timeout: self.drain_timeout,
         })

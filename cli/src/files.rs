@@ -1,7 +1,7 @@
 //! `trainmeter download` and `trainmeter attach`
 
 use crate::read::{print_result, run_id};
-use crate::results::ResultsFlags;
+use crate::results::{self, ResultsFlags};
 use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
 use trainmeter_agent::user;
@@ -36,7 +36,7 @@ impl Download {
         let is_empty = std::fs::read_dir(&folder).map_or(true, |mut entries| entries.next().is_none());
         ensure!(is_empty, "{} is not empty; name another folder", folder.display());
         let place = |path: &str| if self.as_kubebench { kubebench_path(path) } else { Some(path.into()) };
-        self.results.open().await?.download(&self.id, &folder, place).await?;
+        results::download(&*self.results.open().await?, &self.id, &folder, place).await?;
         if self.as_kubebench {
             // The post-processor may be another user.
             use std::os::unix::fs::PermissionsExt;
@@ -71,7 +71,7 @@ impl Attach {
         );
         let results = self.results.open().await?;
         let result = results
-            .attach(&self.id, &name, content)
+            .attach(&self.id, &name, content, &Default::default())
             .await
             .with_context(|| format!("cannot attach {}", self.file.display()))?;
         print_result(&result, Some(&results.locate(&self.id)), self.json)

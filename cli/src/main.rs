@@ -2,19 +2,22 @@
 
 mod archive;
 mod collect;
+mod compare;
 mod destination;
 mod doctor;
 mod files;
 mod import;
 mod kubernetes;
+mod pages;
 mod parse;
 mod read;
 mod remove;
 mod results;
 mod selection;
 mod submit;
+mod watch;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use destination::Target;
 use std::process::ExitCode;
 use trainmeter_agent::delivery::{self, ShipOptions};
@@ -37,6 +40,14 @@ enum Command {
     List(read::List),
     /// Show one run
     Show(read::Show),
+    /// Follow a run's rate, progress and GPUs until it ends
+    Watch(watch::Watch),
+    /// Say whether runs are worse than a baseline, and what differed
+    Compare(Box<compare::Compare>),
+    /// Write a run's report as one HTML page
+    Report(pages::Report),
+    /// Serve pages of the runs, live ones too
+    Serve(Box<pages::Serve>),
     /// Get a result from a saved log
     Parse(Box<parse::Parse>),
     /// Copy a run's files to a folder
@@ -74,6 +85,8 @@ enum Command {
         #[command(flatten)]
         options: ShipOptions,
     },
+    /// Print a script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
     #[command(hide = true)]
     Record(Target),
     #[command(hide = true)]
@@ -93,6 +106,15 @@ fn main() -> ExitCode {
         Command::Submit(command) => block_on(command.run()),
         Command::Evaluate(command) => block_on(command.run()),
         Command::Import(command) => block_on(command.run()),
+        Command::Watch(command) => block_on(command.run()),
+        Command::Compare(command) => block_on(command.run()),
+        Command::Report(command) => block_on(command.run()),
+        Command::Serve(command) => block_on(command.run()),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "trainmeter", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
         Command::Collector(collect) => block_on(collect.run()),
         Command::Inject(inject) => block_on(inject.run()),
         Command::Webhook(webhook) => block_on(webhook.run()),

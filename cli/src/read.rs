@@ -3,12 +3,13 @@
 use crate::print;
 use crate::results::ResultsFlags;
 use anyhow::Result;
+use futures::{StreamExt, TryStreamExt};
 use std::time::Duration;
 use trainmeter_agent::{cli, user};
-use trainmeter_analysis::RunResult;
 use trainmeter_analysis::summary::{self, pretty_json};
-use trainmeter_collector::catalog::{self, Catalog};
-use trainmeter_collector::store::Store;
+use trainmeter_analysis::{Brief, RunResult};
+use trainmeter_collector::catalog::Catalog;
+use trainmeter_collector::library::Library;
 use trainmeter_kubernetes::plan::pair;
 use trainmeter_proto::names;
 
@@ -35,9 +36,12 @@ pub struct List {
     /// Only runs with this label, such as model=bert; may be repeated
     #[arg(long, value_name = "K=V", value_parser = pair)]
     label: Vec<(String, String)>,
-    /// Print every run's whole result
+    /// Print each run's main figures as JSON
     #[arg(long)]
     json: bool,
+    /// With --json, each run's whole result, which takes a request for each
+    #[arg(long, requires = "json")]
+    whole: bool,
     #[command(flatten)]
     results: ResultsFlags,
 }
@@ -60,9 +64,9 @@ pub fn run_id(text: &str) -> Result<String, String> {
     names::check_run_id(id).map(|()| id.to_owned())
 }
 
-/// A store's runs. Says what it has to leave out.
-pub async fn catalog(store: &Store, lease: Duration) -> Result<Catalog> {
-    let catalog = catalog::list(store, lease).await?;
+/// Says what it has to leave out.
+pub async fn catalog(results: &dyn Library) -> Result<Catalog> {
+    let catalog = results.list().await?;
     for (id, error) in &catalog.unreadable {
         user::say(&format!("warning: {id} is left out: {error:#}"));
     }
@@ -76,11 +80,17 @@ pub async fn catalog(store: &Store, lease: Duration) -> Result<Catalog> {
 impl List {
     pub async fn run(self) -> Result<()> {
         let results = self.results.open().await?;
-        let mut runs = results.list().await?;
+        let mut runs = catalog(&*results).await?.runs;
         let is_filtered = !runs.is_empty();
         runs.retain(|run| self.name.as_ref().is_none_or(|name| run.name == *name));
         runs.retain(|run| self.label.iter().all(|(key, value)| run.labels.get(key) == Some(value)));
         match &runs[..] {
+            runs if self.whole => {
+                let whole = futures::stream::iter(runs).map(|run| results.look_up(&run.id)).buffered(32);
+                print(&pretty_json(&Vec::from_iter(
+                    whole.try_collect::<Vec<_>>().await?.into_iter().flatten(),
+                )))
+            }
             runs if self.json => print(&pretty_json(&runs)),
             [] => {
                 user::say(&format!(
@@ -94,7 +104,7 @@ impl List {
     }
 }
 
-pub fn table(runs: &[RunResult]) -> String {
+pub fn table(runs: &[Brief]) -> String {
     summary::table(runs.iter().map(|run| {
         let model = run.labels.get("model").cloned();
         let cells = [
@@ -102,11 +112,12 @@ pub fn table(runs: &[RunResult]) -> String {
             ("STATUS", Some(run.status.to_string())),
             ("STARTED", run.started_at.clone()),
             ("DURATION", run.duration_s.map(summary::duration)),
-            ("GPUS", (!run.gpus.is_empty()).then(|| run.gpus.len().to_string())),
+            ("GPUS", (run.gpu_count > 0).then(|| run.gpu_count.to_string())),
             ("THROUGHPUT", run.throughput.first().and_then(summary::rate)),
+            ("FINDINGS", Some(Vec::from_iter(run.finding_kinds.iter().map(String::as_str)).join(","))),
             ("MODEL", model.clone()),
             ("VERSION", run.labels.get("model_version").cloned()),
-            ("METRICS", model.and(summary::metrics(run))),
+            ("METRICS", model.and(summary::metrics(&run.metrics))),
         ];
         cells.map(|(title, cell)| (title.to_owned(), cell)).into()
     }))

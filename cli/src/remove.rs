@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 use trainmeter_agent::{cli, user};
-use trainmeter_analysis::RunResult;
+use trainmeter_analysis::Brief;
 use trainmeter_analysis::summary::pretty_json;
 use trainmeter_collector::archive;
 use trainmeter_collector::store::Store;
@@ -46,7 +46,7 @@ struct Removal {
     yes: bool,
     #[command(flatten)]
     lease: Lease,
-    /// Print those runs' whole results
+    /// Print those runs as `list --json` does
     #[arg(long)]
     json: bool,
 }
@@ -71,7 +71,7 @@ impl Prune {
 
 impl Removal {
     /// A script that has named its runs is not asked.
-    async fn run(&self, store: &Store, runs: &[RunResult], are_named: bool) -> Result<()> {
+    async fn run(&self, store: &Store, runs: &[Brief], are_named: bool) -> Result<()> {
         if self.json || !runs.is_empty() {
             print(&if self.json { pretty_json(&runs) } else { table(runs) })?;
         }
@@ -92,7 +92,7 @@ impl Removal {
             cli::refuse(&format!("nothing was deleted; to delete {which}, add --yes"));
         }
         let removals = async {
-            for RunResult { id, .. } in runs {
+            for Brief { id, .. } in runs {
                 if archive::remove(store, id)
                     .await
                     .with_context(|| format!("cannot delete {id}"))?

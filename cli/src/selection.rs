@@ -3,8 +3,9 @@
 use anyhow::{Result, ensure};
 use std::time::Duration;
 use trainmeter_agent::user;
-use trainmeter_analysis::RunResult;
+use trainmeter_analysis::Brief;
 use trainmeter_analysis::result::Status;
+use trainmeter_collector::ingest::Collector;
 use trainmeter_collector::store::Store;
 use trainmeter_collector::{archive, catalog};
 
@@ -15,7 +16,7 @@ pub fn age(text: &str) -> Result<Duration, String> {
 }
 
 pub struct Chosen {
-    pub runs: Vec<RunResult>,
+    pub runs: Vec<Brief>,
     /// Each has been named on stderr.
     pub unreadable: usize,
 }
@@ -31,10 +32,10 @@ pub async fn ended(
     for id in std::collections::BTreeSet::from_iter(ids) {
         let run = catalog::show(store, id, lease).await?;
         ensure!(run.status != Status::Running, "{id} is still running");
-        found.push(run);
+        found.push(Brief::of(&run));
     }
     if ids.is_empty() {
-        let catalog = crate::read::catalog(store, lease).await?;
+        let catalog = crate::read::catalog(&*Collector::reader(store.clone(), lease)).await?;
         (found, unreadable) = (catalog.runs, catalog.unreadable.len());
     }
     let mut runs = Vec::new();

@@ -1,16 +1,14 @@
 //! Reads the runs of a store, whether or not a collector is at work on it.
 
 use crate::derive;
+use crate::index::{self, Written};
 use crate::records::Listing;
 use crate::store::{Store, layout};
 use anyhow::{Context, Result, bail};
-use futures::{StreamExt, TryStreamExt, stream};
 use std::time::Duration;
-use trainmeter_analysis::RunResult;
 use trainmeter_analysis::result::{SCHEMA_VERSION, Status};
+use trainmeter_analysis::{Brief, RunResult};
 use trainmeter_proto::{json, names};
-
-const READS_AT_ONCE: usize = 32;
 
 pub(crate) enum Stored {
     Ours(Box<RunResult>),
@@ -57,25 +55,23 @@ pub async fn run_folders(store: &Store) -> Result<Vec<String>> {
     Ok(folders)
 }
 
-fn oldest_first(results: &mut [RunResult]) {
-    results.sort_by(|a, b| (&a.started_at, &a.id).cmp(&(&b.started_at, &b.id)));
+pub(crate) fn oldest_first(runs: &mut [Brief]) {
+    runs.sort_by(|a, b| (&a.started_at, &a.id).cmp(&(&b.started_at, &b.id)));
 }
 
-/// The results as they are written, without looking at any records.
-pub(crate) async fn stored_results(store: &Store) -> Result<Vec<RunResult>> {
-    let read = |id: String| async move {
-        match stored(store, &id).await {
-            Ok(Some(Stored::Ours(result))) => Ok(Some(RunResult { id, ..*result })),
+/// The runs as their results are written, without looking at any records.
+pub(crate) async fn written(store: &Store, is_writer: bool) -> Result<Vec<Brief>> {
+    let mut runs = Vec::new();
+    for (_, written) in index::read(store, is_writer).await? {
+        match written {
+            Written::Ours(brief, _) => runs.push(*brief),
             // One run that is closed to us or broken must not keep the others out.
-            Err(error) if !store.is_lasting(&error) => Err(error),
-            _ => Ok(None),
+            Written::Unread(Some(error)) if !store.is_lasting(&error) => return Err(error),
+            _ => {}
         }
-    };
-    let found: Vec<_> =
-        stream::iter(run_folders(store).await?).map(read).buffered(READS_AT_ONCE).try_collect().await?;
-    let mut results = Vec::from_iter(found.into_iter().flatten());
-    oldest_first(&mut results);
-    Ok(results)
+    }
+    oldest_first(&mut runs);
+    Ok(runs)
 }
 
 enum Found {
@@ -85,10 +81,9 @@ enum Found {
     Nothing,
 }
 
-/// A run that is not `suspect` is taken at its result's word.
-async fn find(store: &Store, id: &str, is_suspect: bool, lease: Duration) -> Result<Found> {
+async fn find(store: &Store, id: &str, lease: Duration) -> Result<Found> {
     // Asked first: a collector may catch up between the two readings.
-    let is_behind = is_suspect && derive::is_behind(store, id).await?;
+    let is_behind = derive::is_behind(store, id).await?;
     let (written, otherwise) = match stored(store, id).await? {
         Some(Stored::Ours(result)) => (Some(RunResult { id: id.into(), ..*result }), Ok(Found::Nothing)),
         Some(Stored::Newer(reason)) => bail!(reason),
@@ -104,7 +99,7 @@ async fn find(store: &Store, id: &str, is_suspect: bool, lease: Duration) -> Res
     if listing.is_empty() {
         return written.map_or(otherwise, |result| Ok(Found::Run(Box::new(result), false)));
     }
-    let fresh = derive::look(store, id, listing, crate::now(lease)).await?;
+    let fresh = derive::look(store, id, listing, crate::now(lease)).await?.result;
     // The collector may have had a shorter lease than ours.
     let is_as_good = |result: &RunResult| {
         fresh.status == Status::Running && result.completeness.records == fresh.completeness.records
@@ -114,7 +109,7 @@ async fn find(store: &Store, id: &str, is_suspect: bool, lease: Duration) -> Res
 
 /// One run, if there is one. Writes nothing.
 pub async fn look_up(store: &Store, id: &str, lease: Duration) -> Result<Option<RunResult>> {
-    Ok(match find(store, id, true, lease).await? {
+    Ok(match find(store, id, lease).await? {
         Found::Run(result, _) => Some(*result),
         Found::Foreign | Found::Nothing => None,
     })
@@ -123,38 +118,16 @@ pub async fn look_up(store: &Store, id: &str, lease: Duration) -> Result<Option<
 #[derive(Default)]
 pub struct Catalog {
     /// Oldest first.
-    pub runs: Vec<RunResult>,
+    pub runs: Vec<Brief>,
     /// Folders with a result that is not ours.
     pub foreign: Vec<String>,
     /// Each run that cannot be read, and why.
     pub unreadable: Vec<(String, anyhow::Error)>,
 }
 
-pub async fn list(store: &Store, lease: Duration) -> Result<Catalog> {
-    let folders = run_folders(store).await?;
-    let open = &store.files(layout::OPEN_RUNS).await?;
-    let read =
-        |id: String| async move { (find(store, &id, open.binary_search(&id).is_ok(), lease).await, id) };
-    let mut found = stream::iter(folders).map(read).buffered(READS_AT_ONCE);
-    let mut catalog = Catalog::default();
-    while let Some((found, id)) = found.next().await {
-        match found {
-            Ok(Found::Run(result, _)) => catalog.runs.push(*result),
-            Ok(Found::Foreign) => catalog.foreign.push(id),
-            Ok(Found::Nothing) => {}
-            Err(error) => catalog.unreadable.push((id, error)),
-        }
-    }
-    oldest_first(&mut catalog.runs);
-    Ok(catalog)
-}
-
 /// One run. If it has ended and no collector has written its files, this does, where it may.
 pub async fn show(store: &Store, id: &str, lease: Duration) -> Result<RunResult> {
-    match find(store, id, true, lease)
-        .await
-        .with_context(|| format!("cannot read the run {id} in {store}"))?
-    {
+    match find(store, id, lease).await.with_context(|| format!("cannot read the run {id} in {store}"))? {
         Found::Run(result, is_behind) => {
             // With records missing, the files that are left say more than new ones would.
             if is_behind && result.status != Status::Running && derive::is_behind(store, id).await? {

@@ -8,16 +8,18 @@ pub mod access;
 pub mod archive;
 pub mod catalog;
 mod derive;
-pub mod files;
 mod folder;
+mod index;
 pub mod ingest;
 pub mod jobs;
+pub mod library;
 mod records;
 pub mod server;
 pub mod store;
 #[cfg(test)]
 mod tests;
 mod watched;
+pub mod web;
 
 use std::time::Duration;
 
@@ -27,6 +29,10 @@ pub const DEFAULT_LEASE: Duration = Duration::from_secs(120);
 fn now(lease: Duration) -> trainmeter_analysis::Now {
     let unix_s = trainmeter_proto::now_unix_ns() as f64 / 1e9;
     trainmeter_analysis::Now { unix_s, lease }
+}
+
+fn locked<T, R>(mutex: &std::sync::Mutex<T>, work: impl FnOnce(&mut T) -> R) -> R {
+    work(&mut mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner))
 }
 
 fn sha256_hex(hasher: sha2::Sha256) -> String {

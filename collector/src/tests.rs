@@ -86,7 +86,7 @@ async fn compaction_changes_no_derived_file_and_leaves_a_damaged_segment_as_it_i
 async fn a_reader_whose_segments_vanish_finds_their_pack() {
     let (_folder, store) = store().await;
     write_run(&store, 70, 5, |_| false).await;
-    let mut reading = Reading::new(&store, ID, Listing::of(&store, ID).await.unwrap());
+    let mut reading = Reading::new(&store, ID, Listing::of(&store, ID).await.unwrap(), &Listing::default());
     let mut sequences = std::collections::BTreeSet::new();
     while let Some((_, file)) = reading.next().await.unwrap() {
         compact_all(&store).await;

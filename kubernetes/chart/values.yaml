@@ -86,6 +86,14 @@ auth:
   # Who may reach the collector through the API server. They still need a token for a namespace's runs.
   userGroups: ["system:authenticated"]
 
+prometheus:
+  # A ServiceMonitor and the alert rules, for the Prometheus Operator.
+  enabled: false
+  # Those by which your Prometheus selects them.
+  labels: {}
+  # A Secret whose key `token` is also in auth.tokensSecret, with no namespace, so that it sees every run.
+  tokenSecret: ""
+
 tls:
   # The chart makes a CA and a certificate that last ten years, unless cert-manager is to.
   certManager: false

@@ -171,7 +171,7 @@ class Case(unittest.TestCase):
         return (self.store / path).read_bytes()
 
     def only_run(self):
-        (result,) = json.loads(self.trainmeter("list", "--json").stdout)
+        (result,) = json.loads(self.trainmeter("list", "--json", "--whole").stdout)
         return result
 
     def wait_for_status(self, status, run="it"):

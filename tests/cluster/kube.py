@@ -92,6 +92,13 @@ def define_kind(kind, group, version):
     )
 
 
+def let_editors_use(group):
+    """As an operator's own manifests do."""
+    labels = {"rbac.authorization.k8s.io/aggregate-to-edit": "true"}
+    rules = [{"apiGroups": [group], "resources": ["*"], "verbs": ["*"]}]
+    create("default", manifest("ClusterRole", group, "rbac.authorization.k8s.io/v1", labels, rules=rules))
+
+
 @functools.cache
 def install():
     """Returns the variables with which to read the collector's store."""
@@ -103,7 +110,7 @@ def install():
     gpus = [{"op": "add", "path": "/status/capacity/nvidia.com~1gpu", "value": "64"}]
     kubectl("patch node node --subresource status --type json -p", json.dumps(gpus))
     define_kind("MPIJob", "kubeflow.org", "v2beta1")
-    define_kind("TFJob", "kubeflow.org", "v1")
+    let_editors_use("kubeflow.org")
 
     url = minio.serve(host=NODE)
     store = f"s3://{minio.new_bucket(url)}/runs"
@@ -187,7 +194,7 @@ class OnCluster(Case):
         self.kubectl(f"wait job/{name} --for condition=Complete --timeout {PATIENCE_S}s")
 
     def runs(self):
-        listed = json.loads(self.trainmeter("list", "--json", env=install()).stdout)
+        listed = json.loads(self.trainmeter("list", "--json", "--whole", env=install()).stdout)
         return [run for run in listed if run.get("namespace") == self.namespace]
 
     def wait_for_runs(self, is_ready, count=1):

@@ -68,9 +68,15 @@ class Chart(OnCluster):
             self.assertIn(expected, created)
         self.assertNotIn("AWS_SECRET_ACCESS_KEY", created)
 
-    def test_cert_manager_and_old_clusters_are_rendered(self):
-        rendered = helm("template", "tools", {"tls": {"certManager": True}}, "--kube-version", "1.28.3")
-        for expected in ("inject-ca-from: tools/trainmeter-tls", "kind: Certificate", "--no-sidecar"):
+    def test_cert_manager_prometheus_and_old_clusters_are_rendered(self):
+        values = {"tls": {"certManager": True}, "prometheus": {"enabled": True, "tokenSecret": "scraper"}}
+        rendered = helm("template", "tools", values, "--kube-version", "1.28.3")
+        for expected in (
+            "inject-ca-from: tools/trainmeter-tls",
+            "kind: Certificate",
+            "--no-sidecar",
+            "TrainingJobHangs",
+        ):
             self.assertIn(expected, rendered)
         self.assertNotIn("tls.key:", rendered)
 

@@ -5,6 +5,8 @@
  *   idle=I       this GPU does no work        denied=I     this GPU belongs to another job
  *   mig=I        this GPU has two instances   other=I      this GPU is another model
  *   nvlink5=1    only NVLink 5's counters     init=CODE    nvmlInit fails with this code
+ *   healthy=1    alike, and with no defect    slow=I       this GPU is hot and has a low clock
+ *   node=N       the UUIDs are the Nth node's
  *   fault=WHAT   hang, crash, hang_init, crash_init, lost, reset, xid or gpm
  *   on=I         the GPU with the fault (0)   after=PATH   the fault begins once this file exists
  *
@@ -59,7 +61,9 @@ static double now_s(void) {
     return now.tv_sec + now.tv_nsec / 1e9;
 }
 
-static uint watts(Device device) { return is("idle", device) ? 60 : 300 + 100 * GPU(device); }
+static int is_healthy(void) { return atoi(setting("healthy", "0")); }
+
+static uint watts(Device device) { return is("idle", device) ? 60 : is_healthy() ? 620 + 3 * GPU(device) : 300 + 100 * GPU(device); }
 
 #define ALIVE(device) if (has_fault("lost", device)) return LOST
 #define GETTER(name, type, value) \
@@ -84,7 +88,7 @@ int nvmlDeviceGetHandleByIndex_v2(uint index, Device *out) {
     return is("denied", *out) ? DENIED : OK;
 }
 
-TEXT(nvmlDeviceGetUUID, "%s-%08d-0000-0000-0000-%012d", SLOT(device) < 0 ? "GPU" : "MIG", GPU(device), SLOT(device) + 1)
+TEXT(nvmlDeviceGetUUID, "%s-%08d-%04d-0000-0000-%012d", SLOT(device) < 0 ? "GPU" : "MIG", GPU(device), atoi(setting("node", "0")), SLOT(device) + 1)
 TEXT(nvmlDeviceGetName, "%s%s", is("other", device) ? "NVIDIA L4" : "NVIDIA H100 80GB HBM3", SLOT(device) < 0 ? "" : " MIG 3g.40gb")
 TEXT(nvmlDeviceGetSerial, "16500%d", GPU(device))
 GETTER(nvmlDeviceGetPowerUsage, uint, watts(device) * 1000)
@@ -115,7 +119,7 @@ int nvmlDeviceGetTotalEnergyConsumption(Device device, u64 *out) {
 
 int nvmlDeviceGetUtilizationRates(Device device, uint out[2]) {
     ALIVE(device);
-    out[0] = is("idle", device) ? 0 : 90 - GPU(device);
+    out[0] = is("idle", device) ? 0 : is_healthy() ? 96 : 90 - GPU(device);
     out[1] = 40;
     return is("mig", device) ? UNSUPPORTED : OK;
 }
@@ -126,21 +130,21 @@ int nvmlDeviceGetMemoryInfo(Device device, u64 out[3]) {
     return OK;
 }
 
-int nvmlDeviceGetClockInfo(Device device, int clock, uint *out) { ALIVE(device); *out = clock == 1 ? 1755 : 2619; return OK; }
+int nvmlDeviceGetClockInfo(Device device, int clock, uint *out) { ALIVE(device); *out = clock != 1 ? 2619 : is("slow", device) ? 1290 : 1755; return OK; }
 int nvmlDeviceGetMaxClockInfo(Device device, int clock, uint *out) { *out = 1980; return OK; }
 int nvmlDeviceGetPcieThroughput(Device device, int way, uint *out) { ALIVE(device); *out = way ? 2048 : 1024; return OK; }
 
 int nvmlDeviceGetTemperature(Device device, int sensor, uint *out) {
     ALIVE(device);
     misbehave("hang", "crash", device);
-    *out = 65;
+    *out = is("slow", device) ? 88 : 65;
     return OK;
 }
 
 /* One corrected error every tenth of a second. */
 int nvmlDeviceGetTotalEccErrors(Device device, int uncorrected, int aggregate, u64 *out) {
     ALIVE(device);
-    *out = uncorrected || aggregate ? 7 : now_s() * 10;
+    *out = uncorrected || aggregate || is_healthy() ? 7 : now_s() * 10;
     return OK;
 }
 
@@ -161,7 +165,7 @@ int nvmlDeviceGetFieldValues(Device device, int count, Field *fields) {
         uint id = field->id, links = field->scope == -1U ? LINKS : 1;
         field->type = 3, field->status = OK, field->value = 0;
         if (id == 74) field->value = now_s() * 0.5e9;
-        else if (id == first_slowdown) field->value = now_s() * 0.25e9;
+        else if (id == first_slowdown) field->value = is_healthy() ? 0 : now_s() * 0.25e9;
         else if (id == 76 || id == first_slowdown + 1 || id == first_slowdown + 2) field->value = 5e9;
         else if (id == 82) field->value = 71;
         else if (id >= 142 && id <= 145) field->value = id == 142 ? 3 : 0;

@@ -20,7 +20,7 @@ const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
 pub struct Pass {
     /// A file with the token that the collector asks for
     #[arg(long, value_name = "FILE", env = "TRAINMETER_TOKEN_FILE")]
-    token_file: Option<PathBuf>,
+    pub token_file: Option<PathBuf>,
     /// The certificates to trust for an https:// collector, as PEM [default: the system's]
     #[arg(long, value_name = "FILE", env = "TRAINMETER_CA_FILE")]
     ca_file: Option<PathBuf>,

@@ -12,7 +12,7 @@ struct Point {
 }
 
 /// An unbroken stretch of samples of one GPU.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Curve {
     points: Vec<Point>,
     /// Grows as the run does, to keep the points few.

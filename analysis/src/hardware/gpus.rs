@@ -1,10 +1,11 @@
 //! The run's GPUs, each once by UUID, however many agents saw it.
 
 use super::energy::Curve;
+use super::history::{Fleet, History};
 use super::tally::Digested::{self, *};
 use super::tally::Tallies;
 use crate::attempt::Attempt;
-use crate::result::{GpuResult, Missing, tidy};
+use crate::result::{GpuNow, GpuResult, Missing, tidy};
 use serde_json::{Map, Value, json};
 use std::collections::BTreeMap;
 use trainmeter_proto::Metric::{self, *};
@@ -17,7 +18,7 @@ const LONGEST_START_S: f64 = 15.0;
 const MOST_XIDS: usize = 64;
 const TOO_SHORT: &str = "the job ended before a second sample";
 
-const FIGURES: [(&str, Metric, Digested); 30] = [
+const FIGURES: [(&str, Metric, Digested); 31] = [
     ("utilization_pct_mean", GpuUtilizationPct, Mean),
     ("sm_active_pct_mean", GpuSmActivePpm, Mean),
     ("tensor_active_pct_mean", GpuTensorActivePpm, Mean),
@@ -49,20 +50,23 @@ const FIGURES: [(&str, Metric, Digested); 30] = [
     ("nvlink_tx_bytes", GpuNvlinkTxBytes, Rise),
     ("nvlink_rx_bytes", GpuNvlinkRxBytes, Rise),
     ("nvlinks_up_min", GpuNvlinksUp, Min),
+    ("nvlinks_up_max", GpuNvlinksUp, Max),
 ];
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Gpus {
     gpus: Vec<Gpu>,
     indexes: BTreeMap<String, usize>,
     absence: Option<String>,
+    pub fleet: Fleet,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Gpu {
     pub described: trainmeter_proto::Gpu,
     node: String,
     tallies: Tallies,
+    pub history: History,
     watches: Vec<Watch>,
     reasons: BTreeMap<Metric, String>,
     /// When, through which attempt, and which.
@@ -70,6 +74,7 @@ pub struct Gpu {
 }
 
 /// A time in which the GPU was the job's, and was watched by one agent after another.
+#[derive(Clone)]
 struct Watch {
     first_attempt: usize,
     /// The one whose samples count now.
@@ -78,15 +83,20 @@ struct Watch {
 }
 
 impl Gpus {
-    fn named(&mut self, uuid: &str) -> &mut Gpu {
-        let index = self.indexes.get(uuid).copied().unwrap_or_else(|| {
+    fn index(&mut self, uuid: &str) -> usize {
+        self.indexes.get(uuid).copied().unwrap_or_else(|| {
             self.indexes.insert(uuid.to_owned(), self.gpus.len());
-            self.gpus.push(Gpu::default());
+            self.gpus.push(Gpu {
+                described: trainmeter_proto::Gpu { uuid: uuid.into(), ..Default::default() },
+                ..Gpu::default()
+            });
             self.gpus.len() - 1
-        });
-        let gpu = &mut self.gpus[index];
-        gpu.described.uuid.replace_range(.., uuid);
-        gpu
+        })
+    }
+
+    fn named(&mut self, uuid: &str) -> &mut Gpu {
+        let index = self.index(uuid);
+        &mut self.gpus[index]
     }
 
     pub fn all(&self) -> &[Gpu] {
@@ -129,7 +139,8 @@ impl Gpus {
 
     /// Returns whether the sample counts, which it does not while another agent watches that GPU.
     pub fn sample(&mut self, sample: &Sample, at_s: f64, index: usize, attempts: &[Attempt]) -> bool {
-        let (gpu, attempt) = (self.named(&sample.subject), &attempts[index]);
+        let gpu_index = self.index(&sample.subject);
+        let (gpu, attempt) = (&mut self.gpus[gpu_index], &attempts[index]);
         let concurrent = |watch: &Watch| {
             let owner = &attempts[watch.attempt];
             let slack_s = if owner.exit.is_some() { 0.0 } else { 2.0 * owner.interval_s() };
@@ -153,11 +164,12 @@ impl Gpus {
         let longest_step_s = 3.0 * attempt.interval_s();
         watch.curve.add(sample, at_s, longest_step_s);
         gpu.tallies.add(sample, elapsed_s.min(longest_step_s));
+        gpu.history.add(sample, at_s, elapsed_s.min(longest_step_s), &mut self.fleet);
         true
     }
 
     /// By node, and there in the job's order.
-    fn in_order(&self) -> Vec<&Gpu> {
+    pub fn in_order(&self) -> Vec<&Gpu> {
         let mut gpus: Vec<&Gpu> = self.gpus.iter().collect();
         gpus.sort_by_key(|gpu| &gpu.node);
         gpus
@@ -192,6 +204,14 @@ fn object(value: Value) -> Map<String, Value> {
 impl Gpu {
     pub fn is_slice(&self) -> bool {
         self.described.mig_parent_uuid.is_some()
+    }
+
+    pub fn now(&self, attempts: &[Attempt]) -> GpuNow {
+        let [utilization_pct, sm_clock_mhz, power_w, temperature_c, _, memory_gib] = self.history.latest;
+        let member =
+            self.watches.last().map_or(String::new(), |watch| attempts[watch.attempt].member.clone());
+        let memory_used_bytes = memory_gib.map(|gib| gib * f64::from(1 << 30));
+        GpuNow { member, utilization_pct, sm_clock_mhz, power_w, temperature_c, memory_used_bytes }
     }
 
     /// Mean power in watts over these windows, if its energy is known for nearly all of them.

@@ -15,7 +15,7 @@ const NO_NETWORK: &str = "no network interface besides loopback";
 const NO_RDMA: &str = "no InfiniBand or EFA port reports it";
 
 /// Each figure, and why it would be missing.
-const FIGURES: [(&str, Metric, Digested, &str); 19] = [
+const FIGURES: [(&str, Metric, Digested, &str); 20] = [
     ("cpu_s", HostCpuNs, Max, NO_PROC),
     ("cpu_limit_cores", HostCpuLimitMillicores, Last, NO_QUOTA),
     ("cpu_periods", HostCpuPeriods, Rise, NO_QUOTA),
@@ -31,13 +31,14 @@ const FIGURES: [(&str, Metric, Digested, &str); 19] = [
     ("network_tx_bytes", HostNetworkTxBytes, Rise, NO_NETWORK),
     ("network_errors", HostNetworkErrors, Rise, NO_NETWORK),
     ("shm_used_bytes_max", HostShmUsedBytes, Max, "there is no /dev/shm"),
+    ("shm_size_bytes", HostShmSizeBytes, Last, "there is no /dev/shm"),
     ("rdma_rx_bytes", RdmaRxBytes, Rise, NO_RDMA),
     ("rdma_tx_bytes", RdmaTxBytes, Rise, NO_RDMA),
     ("rdma_errors", RdmaErrors, Rise, NO_RDMA),
     ("rdma_link_downs", RdmaLinkDowns, Rise, NO_RDMA),
 ];
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Host {
     tallies: Tallies,
     ports: BTreeMap<String, Tallies>,

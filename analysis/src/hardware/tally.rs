@@ -5,10 +5,10 @@ use crate::result::tidy;
 use serde_json::Value;
 use trainmeter_proto::{Metric, Sample};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Tallies(Vec<(Metric, Tally)>);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Tally {
     weighted_sum: f64,
     weight_s: f64,

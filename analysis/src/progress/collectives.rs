@@ -43,5 +43,5 @@ pub fn wrong_values(rows: &[Collective], out_of_bounds: bool) -> Option<Finding>
         _ => format!(" for messages of {} bytes", sizes.join(", ")),
     };
     let message = format!("nccl-tests got wrong values{place}: the fabric corrupts data, whatever its speed");
-    Some(Finding::new("wrong_values", SOURCE, message))
+    Some(Finding::new("wrong_values", SOURCE, message, serde_json::json!({"sizes_bytes": sizes})))
 }

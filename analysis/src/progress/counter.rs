@@ -62,7 +62,7 @@ impl Line {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Counter {
     /// The job has said so, and its next line is the first.
     pub begins_again: bool,

@@ -7,6 +7,7 @@ use super::voice::Voice;
 use crate::attempt::Attempt;
 use crate::result::Finding;
 use crate::summary::number;
+use serde_json::json;
 use trainmeter_proto::FactKind;
 
 const COARSE: f64 = 0.03;
@@ -18,27 +19,25 @@ pub const STEPS_THAT_OUTLIVE_A_CRASH: u32 = 3;
 pub fn doubts(source: &str, voice: &Voice<'_>) -> Vec<Finding> {
     let mut findings = Vec::new();
     let is_measured = !voice.steady.is_empty();
-    if let Some(change) = voice.drift {
-        let direction = if change > 0.0 { "rose" } else { "fell" };
-        let message = format!(
-            "the speed {direction} by {:.0}% after the warm-up, so the figure is only a mean; run longer, or choose a window with --steps",
-            change.abs() * 100.0
-        );
-        findings.push(Finding::new("not_steady", source, message));
-    }
     if voice.is_one_report() && is_measured {
         let message = "the figure rests on a single report, which may include warm-up or evaluation".into();
-        findings.push(Finding::new("one_report", source, message));
+        findings.push(Finding::new("one_report", source, message, json!({"reports": 1})));
     } else if voice.includes_pauses && is_measured {
-        let message = "evaluation or saving came between nearly all reports, so the figure may include it; report more often".into();
-        findings.push(Finding::new("includes_evaluation", source, message));
+        let message =
+            "evaluation or saving came between nearly all reports, so the figure may include it".into();
+        findings.push(Finding::new(
+            "includes_evaluation",
+            source,
+            message,
+            json!({"reports": voice.steady.len()}),
+        ));
     }
     if is_measured && voice.rounding > COARSE {
         let message = format!(
             "the job prints so few digits that the figure may be out by {:.0}%",
             voice.rounding * 100.0
         );
-        findings.push(Finding::new("few_digits", source, message));
+        findings.push(Finding::new("few_digits", source, message, json!({"rounding": voice.rounding})));
     }
     findings
 }
@@ -59,8 +58,14 @@ pub fn disagreements(sources: &[Source<'_>]) -> Vec<Finding> {
             other.name,
             number(said)
         );
-        ((said / led - 1.0).abs() > DISAGREEMENT)
-            .then(|| Finding::new("sources_disagree", other.name, message))
+        ((said / led - 1.0).abs() > DISAGREEMENT).then(|| {
+            Finding::new(
+                "sources_disagree",
+                other.name,
+                message,
+                json!({"unit": unit, leader.name: led, other.name: said}),
+            )
+        })
     };
     others.iter().filter_map(disagreement).collect()
 }
@@ -71,13 +76,18 @@ impl Progress {
         let mut findings = Vec::new();
         if self.changed.iter().any(|(changed, _)| changed == source || changed == "launcher") {
             let message = "the batch, sequence length or world size changed in mid-run, so rates that need it are left out and the others mix both setups";
-            findings.push(Finding::new("setup_changed", source, message.into()));
+            findings.push(Finding::new(
+                "setup_changed",
+                source,
+                message.into(),
+                json!({"changed": Vec::from_iter(self.changed.iter().map(|(_, kind)| format!("{kind:?}")))}),
+            ));
         }
         let ranks = self.ranks(source, voice);
         if ranks > 1 && self.number_of(source, FactKind::Processes) == Some(1.0) {
             let message =
                 format!("{ranks} ranks each ran the benchmark by itself; the figures are one copy's");
-            findings.push(Finding::new("independent_copies", source, message));
+            findings.push(Finding::new("independent_copies", source, message, json!({"ranks": ranks})));
         }
         findings
     }
@@ -113,6 +123,7 @@ impl Progress {
         } else {
             ", yet its command exited with 0; in a pipeline, `set -o pipefail` keeps the job's own code"
         };
-        Some(Finding::new("ended_early", &attempts[index].member, format!("the job {what}{hint}")))
+        let evidence = json!({"step": shortfall.map(|(_, step, _)| step), "total": shortfall.map(|(.., total)| total), "crash": crash.map(|(_, (text, _))| text)});
+        Some(Finding::new("ended_early", &attempts[index].member, format!("the job {what}{hint}"), evidence))
     }
 }

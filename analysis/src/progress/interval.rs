@@ -72,6 +72,8 @@ pub struct Interval {
     pub step_s: Option<f64>,
     pub pause_s: f64,
     pub stall_s: f64,
+    /// The lowest and the highest rate of those that were joined into it.
+    pub extremes: Option<(f32, f32)>,
 }
 
 impl Interval {
@@ -88,7 +90,24 @@ impl Interval {
         self.wall_s.unwrap_or(self.own_s)
     }
 
+    fn rate(&self) -> Option<f32> {
+        self.amounts.lead().map(|amount| (amount.work / amount.seconds) as f32)
+    }
+
+    fn own_extremes(&self) -> Option<(f32, f32)> {
+        self.extremes.or(self.rate().map(|rate| (rate, rate)))
+    }
+
+    /// Its lowest rate and its highest, as multiples of its mean.
+    pub fn swing(&self) -> (f32, f32) {
+        self.extremes
+            .zip(self.rate())
+            .map_or((1.0, 1.0), |((low, high), rate)| ((low / rate).min(1.0), (high / rate).max(1.0)))
+    }
+
     pub fn join(&mut self, next: &Self) {
+        let both = [self.own_extremes(), next.own_extremes()].into_iter().flatten();
+        self.extremes = both.reduce(|own, next| (own.0.min(next.0), own.1.max(next.1)));
         // A hash of the count stands in for chance, so that results repeat.
         let draw =
             ((next.to_count as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 11) as f64 / (1u64 << 53) as f64;

@@ -8,6 +8,7 @@
 
 mod collectives;
 mod counter;
+mod course;
 mod explain;
 mod findings;
 mod goodput;
@@ -22,6 +23,7 @@ mod track;
 mod voice;
 
 pub use report::Report;
+pub use statistics::median;
 
 use crate::attempt::Attempt;
 use crate::fold::{Row, RowData, Sink};
@@ -88,7 +90,7 @@ impl Declarations {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Progress {
     tracks: Vec<Track>,
     /// By attempt, source, origin and series.

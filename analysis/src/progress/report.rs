@@ -1,5 +1,6 @@
 //! What the sources together say of the run's progress.
 
+use super::course::{self, Course};
 use super::explain::explain;
 use super::interval::STEPS;
 use super::sources::{ENTRIES, Source, rank};
@@ -8,7 +9,7 @@ use super::{Declarations, Progress, collectives, findings, goodput, statistics};
 use crate::attempt::Attempt;
 use crate::result::*;
 use serde_json::Map;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use trainmeter_proto::fact::Value;
 use trainmeter_proto::{FactKind, Scope};
 
@@ -24,6 +25,9 @@ pub struct Report {
     /// Worth saying only of a job that claims to have succeeded.
     pub ended_early: Option<Finding>,
     pub restarts: Vec<Restart>,
+    pub course: Course,
+    /// What NCCL has said of sockets, by what it uses them for.
+    pub nccl_sockets: BTreeMap<String, String>,
     /// The steady window on the run's clock.
     pub windows: Vec<(f64, f64)>,
     pub world_size: Option<f64>,
@@ -94,7 +98,7 @@ impl Progress {
     }
 
     fn add_metrics(&self, sources: &[Source<'_>], report: &mut Report, missing: &mut Missing) {
-        let mut metrics = std::collections::BTreeMap::new();
+        let mut metrics = BTreeMap::new();
         for source in sources.iter().rev() {
             let tracks = source.voice.iter().flat_map(|voice| &voice.tracks);
             metrics.extend(tracks.flat_map(|track| &track.seen.metrics).map(|(name, value)| (name, *value)));
@@ -106,6 +110,18 @@ impl Progress {
                     }
                     _ => {}
                 }
+            }
+        }
+        for ((source, kind, name), value) in &self.facts {
+            match (kind, value) {
+                (FactKind::NcclSockets, Value::Text(text)) => {
+                    drop(report.nccl_sockets.insert(name.clone(), text.clone()))
+                }
+                // An imported result's keys outrank what its logs give now.
+                (FactKind::Kubebench, Value::Text(text)) if source == "import" && is_kubebench_key(name) => {
+                    report.kubebench.insert(name.clone(), text.clone().into());
+                }
+                _ => {}
             }
         }
         for (name, value) in metrics {
@@ -120,7 +136,7 @@ impl Progress {
 /// They stand beside the result's own keys, and must not replace one.
 fn is_kubebench_key(name: &str) -> bool {
     let own = serde_json::to_value(RunResult::default()).unwrap_or_default();
-    own.get(name).is_none() && !["collectives", "namespace"].contains(&name)
+    own.get(name).is_none() && !["collectives", "live", "namespace"].contains(&name)
 }
 
 fn describe_steps(source: &Source<'_>, voice: &Voice<'_>, span: Option<(f64, f64)>, report: &mut Report) {
@@ -141,6 +157,7 @@ fn describe_steps(source: &Source<'_>, voice: &Voice<'_>, span: Option<(f64, f64
     report.steps = Steps {
         first: first_step.map(|(count, _)| count).filter(|_| counts_steps),
         last: voice.segments.last().map(|segment| segment.last().to_count).filter(|_| counts_steps),
+        total: None,
         observed: account.observed,
         warmup: (is_measured && counts_steps && !is_lone).then_some(account.warmup_steps),
         is_steady: (is_measured && !is_lone).then_some(voice.drift.is_none()),
@@ -159,6 +176,10 @@ fn describe_steps(source: &Source<'_>, voice: &Voice<'_>, span: Option<(f64, f64
     }
     report.goodput = account.goodput;
     report.windows = if is_placed { voice.windows() } else { Vec::new() };
+    let started_s = span.filter(|_| !report.windows.is_empty()).map(|(started_s, _)| started_s);
+    report.course =
+        course::of(voice, report.throughput.first().filter(|entry| entry.source == source.name), started_s);
+    report.steps.total = report.course.total_steps.filter(|_| counts_steps);
     let printed =
         ENTRIES.iter().filter(|(slot, ..)| slot.1 == Scope::Device && voice.estimate(*slot).is_some());
     report.printed_per_device = printed.map(|(_, unit, _)| *unit).collect();

@@ -13,6 +13,7 @@ const MOST_PAUSED: f64 = 0.75;
 /// Below this, the delays of the agent itself would show in anything timed by arrival.
 pub const SHORTEST_ARRIVAL_SPAN_S: f64 = 0.1;
 
+#[derive(Clone)]
 pub struct Timeline {
     pub intervals: Vec<Interval>,
     /// How many of them have been marked.
@@ -46,6 +47,7 @@ impl Timeline {
             interval.amounts = Amounts::default();
         }
         last.join(&interval);
+        last.extremes = None;
         last.step_s = last.amounts.get(STEPS).map(|steps| steps.seconds / steps.work);
     }
 

@@ -55,7 +55,7 @@ fn time(interval: &mut Interval, step: &Step, steps: f64, seconds: f64) {
 }
 
 /// Times steps by the difference of two readings of a clock.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ClockTimer {
     last_s: Option<f64>,
 }
@@ -100,7 +100,7 @@ struct Reading {
 }
 
 /// Times steps by what the lines say.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct PrintedTimer {
     /// The reading at the end of the last interval that was passed on.
     anchor: Option<Reading>,

@@ -22,6 +22,7 @@ static NO_TIMELINE: Timeline = Timeline::new(0, [None; 2]);
 
 type EmitRow<'e> = dyn FnMut(&StepRow, Option<f64>) + 'e;
 
+#[derive(Clone)]
 pub struct Track {
     pub source: String,
     pub series: String,
@@ -33,6 +34,7 @@ pub struct Track {
 }
 
 /// What the counter has passed on.
+#[derive(Clone)]
 pub struct Seen {
     /// When the attempt began; `None` for a saved log.
     started_s: Option<f64>,
@@ -47,6 +49,8 @@ pub struct Seen {
     pub interrupted_lines: u64,
     pub has_epochs: bool,
     pub metrics: BTreeMap<String, f64>,
+    /// The step since which the loss has not been finite.
+    pub nan_since: Option<i64>,
     /// The last digit of the printed speed, as a share of it.
     rounding: f64,
     is_timed_by_arrival: bool,
@@ -83,6 +87,7 @@ impl Track {
                 interrupted_lines: 0,
                 has_epochs: false,
                 metrics: BTreeMap::new(),
+                nan_since: None,
                 rounding: 0.0,
                 is_timed_by_arrival: false,
                 is_exact: false,
@@ -224,6 +229,9 @@ impl Seen {
         self.has_epochs |= step.epoch.is_some() && step.source != "events" || line.begins == Begins::Epoch;
         if self.metrics.len() < MOST_METRICS {
             self.metrics.extend(step.metrics.iter().map(|(name, value)| (name.clone(), *value)));
+        }
+        if let Some(loss) = step.metrics.get("loss") {
+            self.nan_since = self.nan_since.or(Some(line.count)).filter(|_| !loss.is_finite());
         }
         let row = StepRow { step: line.step, number: line.count, step_time_s };
         if !is_empty_bar {

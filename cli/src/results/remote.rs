@@ -4,11 +4,15 @@ use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use http::{Method, Request, StatusCode};
 use serde::de::DeserializeOwned;
-use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::sync::RwLock;
 use trainmeter_agent::delivery::Pass;
-use trainmeter_collector::server::TOKEN_HEADER;
+use trainmeter_analysis::RunResult;
+use trainmeter_collector::access::{Caller, Refusal};
+use trainmeter_collector::catalog::Catalog;
+use trainmeter_collector::library::{Download, Library, Listed, View, no_run};
+use trainmeter_collector::web::TOKEN_HEADER;
 use trainmeter_kubernetes::cluster::{Chart, Cluster};
 use url::Url;
 
@@ -22,7 +26,7 @@ enum Way {
 pub struct Remote {
     way: Way,
     pass: Pass,
-    token: RefCell<Option<String>>,
+    token: RwLock<Option<String>>,
 }
 
 impl Remote {
@@ -34,7 +38,7 @@ impl Remote {
         }
         // A redirect would take the token along.
         let client = client.redirect(reqwest::redirect::Policy::none()).build()?;
-        Ok(Self { way: Way::Direct(url, client), token: RefCell::new(pass.token()?), pass })
+        Ok(Self { way: Way::Direct(url, client), token: RwLock::new(pass.token()?), pass })
     }
 
     pub async fn through(
@@ -46,7 +50,7 @@ impl Remote {
         let remote = Self {
             way: Way::Relayed { cluster, chart, namespace: namespace.into() },
             pass,
-            token: RefCell::default(),
+            token: RwLock::default(),
         };
         remote.renew_token().await?;
         Ok(remote)
@@ -57,20 +61,11 @@ impl Remote {
             (None, Way::Relayed { cluster, chart, namespace }) => cluster.token(chart, namespace).await?,
             (given, _) => given,
         };
-        self.token.replace(token);
+        *self.token.write().await = token;
         Ok(())
     }
 
-    /// The flag that leads another command here.
-    pub fn flag(&self) -> String {
-        match &self.way {
-            Way::Direct(url, _) => format!("--server {url}"),
-            Way::Relayed { namespace, .. } => format!("-n {namespace}"),
-        }
-    }
-
     async fn exchange(&self, method: Method, path: &str, body: Vec<u8>) -> Result<(StatusCode, Bytes)> {
-        let (path, query) = path.split_once('?').filter(|(path, _)| *path == "runs").unwrap_or((path, ""));
         let mut url = match &self.way {
             Way::Direct(url, _) => url.clone(),
             Way::Relayed { .. } => "https://collector".parse()?,
@@ -81,9 +76,9 @@ impl Remote {
             .pop_if_empty()
             .extend(["api", "v1"])
             .extend(path.split('/'));
-        url.set_query(Some(query).filter(|query| !query.is_empty()));
+
         let mut request = Request::builder().method(method);
-        if let Some(token) = self.token.borrow().as_ref() {
+        if let Some(token) = self.token.read().await.as_ref() {
             request = request.header(TOKEN_HEADER, format!("Bearer {token}"));
         }
         match &self.way {
@@ -125,7 +120,7 @@ impl Remote {
         asked.await.with_context(|| format!("cannot ask {self}"))
     }
 
-    pub async fn get(&self, path: &str) -> Result<Option<Bytes>> {
+    async fn get(&self, path: &str) -> Result<Option<Bytes>> {
         self.ask(Method::GET, path, Vec::new()).await
     }
 
@@ -135,12 +130,58 @@ impl Remote {
             .with_context(|| format!("{self} does not answer as a collector's --http side"))
     }
 
-    pub async fn json<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+    async fn json<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
         self.parsed(self.get(path).await?)
     }
+}
 
-    pub async fn put<T: DeserializeOwned>(&self, path: &str, body: Vec<u8>) -> Result<Option<T>> {
-        self.parsed(self.ask(Method::PUT, path, body).await?)
+#[tonic::async_trait]
+impl Library for Remote {
+    async fn list(&self) -> Result<Catalog> {
+        let runs = self
+            .json("runs")
+            .await?
+            .with_context(|| format!("{self} has no runs to list; is it the --http address?"))?;
+        Ok(Catalog { runs, ..Catalog::default() })
+    }
+
+    async fn look_up(&self, id: &str) -> Result<Option<RunResult>> {
+        self.json(&format!("runs/{id}")).await
+    }
+
+    async fn view(&self, id: &str) -> Result<Option<View>> {
+        self.json(&format!("runs/{id}/report")).await
+    }
+
+    async fn files(&self, id: &str) -> Result<Option<Vec<Listed>>> {
+        self.json(&format!("runs/{id}/files")).await
+    }
+
+    async fn file(&self, id: &str, path: &str) -> Result<Option<Download>> {
+        let content = self.get(&format!("runs/{id}/files/{path}")).await?;
+        Ok(content.map(|content| Download {
+            size_bytes: content.len() as u64,
+            pieces: Box::pin(futures::stream::iter([Ok(content)])),
+        }))
+    }
+
+    async fn attach(&self, id: &str, name: &str, content: Vec<u8>, _: &Caller) -> Result<RunResult, Refusal> {
+        let answer = self.ask(Method::PUT, &format!("runs/{id}/attachments/{name}"), content).await?;
+        self.parsed(answer)?.ok_or_else(|| Refusal::NotFound(no_run(self, id)))
+    }
+
+    async fn check_reader(&self, id: &str, caller: &Caller) -> Result<(), Refusal> {
+        trainmeter_proto::names::check_run_id(id).map_err(Refusal::Invalid)?;
+        let is_theirs = caller.namespace.is_none()
+            || self.look_up(id).await?.is_some_and(|run| caller.may_use(run.namespace.as_deref()));
+        if is_theirs { Ok(()) } else { Err(Refusal::NotFound(format!("there is no run {id}"))) }
+    }
+
+    fn locate(&self, id: &str) -> String {
+        match &self.way {
+            Way::Direct(url, _) => format!("trainmeter download {id} --server {url}"),
+            Way::Relayed { namespace, .. } => format!("trainmeter download {id} -n {namespace}"),
+        }
     }
 }
 

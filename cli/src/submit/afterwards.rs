@@ -1,6 +1,7 @@
 //! When a job has ended: its result, its post-processing and its copy in the archive.
 
 use super::follow::{Launch, Made};
+use crate::results::download;
 use anyhow::{Context, Result, ensure};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -76,10 +77,10 @@ impl Launch<'_> {
 
     async fn run_command(&self, job: &Job, words: &[String]) -> Result<()> {
         let folder = tempfile::tempdir()?;
-        self.site
-            .results
-            .download(&job.run_id, folder.path(), |path| (!path.starts_with("records/")).then(|| path.into()))
-            .await?;
+        download(&*self.site.results, &job.run_id, folder.path(), |path| {
+            (!path.starts_with("records/")).then(|| path.into())
+        })
+        .await?;
         let mut command = tokio::process::Command::new(&words[0]);
         command.args(&words[1..]).env("TRAINMETER_RUN_FOLDER", folder.path()).kill_on_drop(true);
         let child = command
@@ -90,7 +91,7 @@ impl Launch<'_> {
         ensure!(output.status.success(), "the command ended with {}", output.status);
         self.site
             .results
-            .attach(&job.run_id, "post.json", output.stdout)
+            .attach(&job.run_id, "post.json", output.stdout, &Default::default())
             .await
             .context("its output cannot be used")
             .map(drop)
@@ -104,9 +105,7 @@ impl Launch<'_> {
         let copied = async {
             ensure!(run.status != Status::Running, "the run has not ended yet");
             let folder = tempfile::tempdir()?;
-            self.site
-                .results
-                .download(&run.id, &folder.path().join(&run.id), |path| Some(path.into()))
+            download(&*self.site.results, &run.id, &folder.path().join(&run.id), |path| Some(path.into()))
                 .await?;
             let from = Store::open(&Location::Directory(folder.path().into()), false, Access::Read).await?;
             Transfer { from: &from, to, lease: Duration::ZERO, moves: false, progress: &|_| {} }

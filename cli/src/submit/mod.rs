@@ -155,7 +155,7 @@ impl Submit {
 
         if let Some((site, (name, _))) = site.as_ref().zip(plan.series.as_ref()) {
             if self.resume == Some(None) {
-                let runs = site.results.list().await?.into_iter().filter(|run| run.name == *name);
+                let runs = site.results.list().await?.runs.into_iter().filter(|run| run.name == *name);
                 let latest = runs.filter_map(|mut run| run.labels.remove(SERIES_LABEL)).next_back();
                 self.options.series = Some(
                     latest.with_context(|| format!("{name} has no series to resume in {}", site.results))?,

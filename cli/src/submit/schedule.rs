@@ -37,7 +37,7 @@ fn interruption() -> Result<watch::Receiver<bool>> {
 
 /// What an earlier go at the same series has finished.
 async fn finished(plan: &Plan, site: &Site) -> Result<Vec<Option<Outcome>>> {
-    let mut runs = if plan.series.is_some() { site.results.list().await? } else { Vec::new() };
+    let mut runs = if plan.series.is_some() { site.results.list().await?.runs } else { Vec::new() };
     runs.retain(|run| {
         run.status == Status::Succeeded
             && run.labels.get(SERIES_LABEL) == plan.series.as_ref().map(|(_, id)| id)
@@ -49,8 +49,10 @@ async fn finished(plan: &Plan, site: &Site) -> Result<Vec<Option<Outcome>>> {
         for object in job.objects.iter().filter(|object| run.is_some() && object.decides) {
             is_left |= site.cluster.find(&object.manifest).await?.is_some();
         }
-        outcomes
-            .push(run.filter(|_| !is_left).map(|run| Outcome { failure: None, result: Some(run.clone()) }));
+        outcomes.push(match run.filter(|_| !is_left) {
+            Some(run) => Some(Outcome { failure: None, result: Some(site.results.show(&run.id).await?) }),
+            None => None,
+        });
     }
     Ok(outcomes)
 }

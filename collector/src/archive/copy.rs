@@ -125,6 +125,9 @@ impl Transfer<'_> {
             let mut folder = Folder::open(to, id).await?;
             verified.iter().for_each(|entry| folder.note_entry(entry.clone()));
             folder.write_manifest().await?;
+            if copied.files_copied > 0 {
+                to.stamp(id, true).await?;
+            }
         } else if copied.files_copied > 0 || derive::is_behind(to, id).await? {
             let lease = if run.status == Status::Lost { Duration::ZERO } else { self.lease };
             derive::finalise(to, id, crate::now(lease)).await?;

@@ -17,7 +17,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, timeout};
-use trainmeter_analysis::RunResult;
+use trainmeter_analysis::Brief;
 use trainmeter_analysis::result::Status;
 
 pub use crate::derive::update_report;
@@ -26,7 +26,7 @@ pub use crate::derive::update_report;
 const CATCH_UP_INTERVAL: Duration = Duration::from_secs(6 * 3600);
 
 /// How long ago a run ended, or for a saved log, was stored.
-pub async fn age(store: &Store, run: &RunResult) -> Result<Duration> {
+pub async fn age(store: &Store, run: &Brief) -> Result<Duration> {
     let ended = run.ended_at.as_deref().and_then(|text| text.parse::<jiff::Timestamp>().ok());
     let ended_s = match ended {
         Some(ended) => ended.as_second() as f64,
@@ -81,9 +81,9 @@ pub(crate) fn keep_copying(from: Store, to: Store, lease: Duration) -> Unbounded
 
 async fn not_yet_copied(from: &Store, to: &Store) -> Result<BTreeSet<String>> {
     let mut ids = BTreeSet::new();
-    for run in catalog::stored_results(from).await?.into_iter().filter(|run| run.status != Status::Running) {
+    for run in catalog::written(from, false).await?.into_iter().filter(|run| run.status != Status::Running) {
         let covers_it = matches!(catalog::stored(to, &run.id).await?, Some(Stored::Ours(copy))
-            if (&copy.ended_at, copy.completeness.records) == (&run.ended_at, run.completeness.records));
+            if (&copy.ended_at, copy.completeness.records) == (&run.ended_at, run.records));
         if !covers_it || Folder::open(to, &run.id).await?.manifest().await?.is_none() {
             ids.insert(run.id);
         }

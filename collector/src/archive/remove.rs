@@ -41,6 +41,7 @@ pub(super) async fn delete_ours(
         deletions.buffer_unordered(DELETIONS_AT_ONCE).try_collect::<()>().await?;
     }
     store.delete(&layout::open_marker(id)).await?;
+    store.stamp(id, false).await?;
     store
         .tidy(id, move |path| {
             records::is_segment(path)

@@ -1,8 +1,10 @@
 //! Makes a run's other files from its records.
 
+mod live;
 mod report_csv;
 mod tables;
 
+pub use live::Lives;
 pub use report_csv::update as update_report;
 
 use crate::access;
@@ -10,10 +12,11 @@ use crate::folder::{Folder, Standing};
 use crate::records::{Listing, Reading, frames};
 use crate::store::{Store, layout};
 use anyhow::Result;
+use std::collections::BTreeSet;
 use tables::Tables;
 use trainmeter_analysis::result::{GapResult, Status};
 use trainmeter_analysis::summary::pretty_json;
-use trainmeter_analysis::{Fold, Now, Row, Run, RunResult};
+use trainmeter_analysis::{Fold, Now, Row, Run, RunResult, report};
 
 const MOST_ROUNDS: usize = 8;
 
@@ -32,9 +35,70 @@ impl Derived {
     }
 }
 
+/// A fold, and what it has been given.
+#[derive(Clone)]
+struct Progress {
+    fold: Fold,
+    listing: Listing,
+    damage: BTreeSet<String>,
+}
+
+impl Progress {
+    fn of(fold: Fold) -> Self {
+        Self { fold, listing: Listing::default(), damage: BTreeSet::new() }
+    }
+
+    /// Reads the segments that are new to it. With a folder, it also writes the tables there.
+    async fn read(
+        &mut self,
+        store: &Store,
+        id: &str,
+        listing: Listing,
+        mut output: Option<(&mut Folder<'_>, &mut Tables)>,
+    ) -> Result<()> {
+        let mut reading = Reading::new(store, id, listing, &self.listing);
+        while let Some((path, file)) = reading.next().await? {
+            for frame in frames::read(&file) {
+                let mut sink = |row: Row<'_>| output.iter_mut().for_each(|(_, tables)| tables.push(&row));
+                match frame {
+                    Ok(batches) => batches.into_iter().for_each(|batch| self.fold.push(batch, &mut sink)),
+                    Err(error) => drop(self.damage.insert(format!("{path} is damaged: {error}"))),
+                }
+                if let Some((folder, tables)) = &mut output {
+                    folder.write_all(tables.take_full_parts()?).await?;
+                }
+                // Agents' batches share our threads.
+                tokio::task::yield_now().await;
+            }
+            output.iter_mut().for_each(|(folder, _)| folder.note(path.clone(), &file));
+        }
+        self.listing = reading.listing;
+        Ok(())
+    }
+
+    async fn finish(
+        self,
+        store: &Store,
+        id: &str,
+        now: Now,
+        sink: &mut (dyn FnMut(Row<'_>) + Send),
+    ) -> Result<(Run, Listing)> {
+        let mut run = self.fold.finish(id, now, sink);
+        run.result.namespace = access::owner(store, id).await?;
+        let completeness = &mut run.result.completeness;
+        completeness.complete &= self.damage.is_empty();
+        completeness.gaps.extend(self.damage.into_iter().map(|reason| GapResult {
+            kind: "records".into(),
+            reason,
+            ..GapResult::default()
+        }));
+        Ok((run, self.listing))
+    }
+}
+
 /// The run as its records stand. Writes nothing.
-pub async fn look(store: &Store, id: &str, listing: Listing, now: Now) -> Result<RunResult> {
-    Ok(fold(store, id, listing, now, None).await?.0.result)
+pub async fn look(store: &Store, id: &str, listing: Listing, now: Now) -> Result<Run> {
+    Ok(fold(store, id, listing, now, None).await?.0)
 }
 
 /// With a folder, it also writes the tables there.
@@ -45,53 +109,25 @@ async fn fold(
     now: Now,
     mut folder: Option<&mut Folder<'_>>,
 ) -> Result<(Run, Listing)> {
-    fn sink(tables: &mut Option<Tables>) -> impl FnMut(Row<'_>) {
-        |row| tables.iter_mut().for_each(|tables| tables.push(&row))
-    }
-    let mut fold = Fold::default();
-    let (mut tables, damage) = loop {
-        let (mut tables, mut damage) = (folder.as_ref().map(|_| Tables::new(id)), Vec::new());
-        let mut reading = Reading::new(store, id, listing);
-        while let Some((path, file)) = reading.next().await? {
-            for frame in frames::read(&file) {
-                match frame {
-                    Ok(batches) => {
-                        batches.into_iter().for_each(|batch| fold.push(batch, &mut sink(&mut tables)))
-                    }
-                    Err(error) => damage.push(format!("{path} is damaged: {error}")),
-                }
-                if let (Some(folder), Some(tables)) = (&mut folder, &mut tables) {
-                    folder.write_all(tables.take_full_parts()?).await?;
-                }
-                // Agents' batches share our threads.
-                tokio::task::yield_now().await;
-            }
-            folder.iter_mut().for_each(|folder| folder.note(path.clone(), &file));
-        }
-        listing = reading.listing;
-        match fold.again() {
-            Some(again) => fold = again,
-            None => break (tables, damage),
-        }
+    let mut progress = Progress::of(Fold::default());
+    let mut tables = loop {
+        let mut tables = folder.as_ref().map(|_| Tables::new(id));
+        progress.read(store, id, listing, folder.as_deref_mut().zip(tables.as_mut())).await?;
+        let Some(again) = progress.fold.again() else { break tables };
+        listing = std::mem::replace(&mut progress, Progress::of(again)).listing;
     };
-    let mut run = fold.finish(id, now, &mut sink(&mut tables));
-    run.result.namespace = access::owner(store, id).await?;
+    let (run, listing) = progress
+        .finish(store, id, now, &mut |row| tables.iter_mut().for_each(|tables| tables.push(&row)))
+        .await?;
     if let (Some(folder), Some(tables), false) = (folder, tables, run.result.status == Status::Running) {
         folder.write_all(tables.finish()?).await?;
     }
-    let completeness = &mut run.result.completeness;
-    completeness.complete &= damage.is_empty();
-    completeness.gaps.extend(damage.into_iter().map(|reason| GapResult {
-        kind: "records".into(),
-        reason,
-        ..GapResult::default()
-    }));
     Ok((run, listing))
 }
 
 /// Writes the result, and for a run that has ended every other file too. The run is then open.
-/// With `expect_end` that takes one reading of the records, not two.
-pub async fn publish(store: &Store, id: &str, now: Now, mut expect_end: bool) -> Result<Derived> {
+/// One that is likely to have ended is given no `lives`, so that its records are read only once.
+pub async fn publish(store: &Store, id: &str, now: Now, mut lives: Option<&Lives>) -> Result<Derived> {
     let mut listing = Listing::of(store, id).await?;
     anyhow::ensure!(!listing.is_empty(), "the run {id} has no records");
     let mut round = 0;
@@ -100,17 +136,24 @@ pub async fn publish(store: &Store, id: &str, now: Now, mut expect_end: bool) ->
         store.put(&layout::open_marker(id), Default::default()).await?;
         let mut folder = Folder::open(store, id).await?;
         let run;
-        (run, listing) = fold(store, id, listing, now, expect_end.then_some(&mut folder)).await?;
+        (run, listing) = match lives {
+            Some(lives) => lives.look(store, id, listing, now).await?,
+            None => fold(store, id, listing, now, Some(&mut folder)).await?,
+        };
         let has_ended = run.result.status != Status::Running;
-        if has_ended && !expect_end {
-            expect_end = true;
+        if has_ended && lives.take().is_some() {
             continue;
         }
         let result = [(layout::RESULT.to_owned(), pretty_json(&run.result).into_bytes())];
         if has_ended {
-            folder.write_all(run.files).await?;
+            let report = [
+                (layout::REPORT_PAGE.to_owned(), report::render(&run.result, &run.details).into_bytes()),
+                (layout::DETAILS.to_owned(), serde_json::to_vec(&run.details)?),
+            ];
+            folder.write_all(run.files.into_iter().chain(report)).await?;
             folder.write_all(result).await?;
             folder.remove_outdated().await?;
+            store.stamp(id, true).await?;
             folder.write_manifest().await?;
             update_report(store).await?;
         } else {
@@ -150,7 +193,7 @@ pub async fn close(store: &Store, id: &str) -> Result<bool> {
 
 /// All that a collector would do for a run that has ended, for those who work without one.
 pub async fn finalise(store: &Store, id: &str, now: Now) -> Result<RunResult> {
-    let derived = publish(store, id, now, true).await?;
+    let derived = publish(store, id, now, None).await?;
     if derived.has_ended() {
         close(store, id).await?;
     }

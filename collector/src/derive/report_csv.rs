@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
-use trainmeter_analysis::RunResult;
+use trainmeter_analysis::Brief;
 use trainmeter_analysis::result::Status;
 
 const MOST_ROUNDS: usize = 32;
@@ -38,7 +38,7 @@ pub async fn update(store: &Store) -> Result<()> {
     // Read again after writing: a run that ended meanwhile may have just been overwritten.
     for _ in 0..MOST_ROUNDS {
         let existing = store.get(layout::REPORT).await?;
-        let report = Bytes::from(render(&catalog::stored_results(store).await?)?);
+        let report = Bytes::from(render(&catalog::written(store, true).await?)?);
         match existing {
             Some(existing) if existing == report => break,
             Some(existing) if !is_ours(&existing) => preserve(store, existing).await?,
@@ -96,11 +96,11 @@ const KUBEBENCH_KEYS: [&str; 14] = [
     "sync",
 ];
 
-fn row(result: &RunResult) -> BTreeMap<String, Value> {
+fn row(result: &Brief) -> BTreeMap<String, Value> {
     let headline = result.throughput.first();
     let ci95 = headline.and_then(|entry| entry.ci95);
-    let gpu_names = BTreeSet::from_iter(result.gpus.iter().filter_map(|gpu| gpu.name.as_deref()));
-    let findings = BTreeSet::from_iter(result.findings.iter().map(|finding| finding.kind.as_str()));
+    let gpu_names = Vec::from_iter(result.gpu_names.iter().map(String::as_str));
+    let findings = Vec::from_iter(result.finding_kinds.iter().map(String::as_str));
     let first: [Value; FIRST_COLUMNS.len()] = [
         json!(result.id),
         json!(result.name),
@@ -109,19 +109,19 @@ fn row(result: &RunResult) -> BTreeMap<String, Value> {
         json!(result.exit_code),
         json!(result.started_at),
         json!(result.duration_s),
-        json!(result.completeness.complete),
-        json!(headline.and_then(|entry| entry.steady.or(entry.reported))),
+        json!(result.complete),
+        json!(headline.and_then(|entry| entry.rate())),
         json!(headline.map(|entry| &entry.unit)),
         json!(headline.map(|entry| &entry.scope)),
         json!(ci95.map(|ends| ends[0])),
         json!(ci95.map(|ends| ends[1])),
         json!(headline.map(|entry| &entry.source)),
-        json!((!result.gpus.is_empty()).then_some(result.gpus.len())),
-        json!(Vec::from_iter(gpu_names).join("; ")),
+        json!((result.gpu_count > 0).then_some(result.gpu_count)),
+        json!(gpu_names.join("; ")),
         json!(result.efficiency.mfu),
         json!(result.efficiency.joules_per_token),
         json!(result.efficiency.joules_per_sample),
-        json!(Vec::from_iter(findings).join(" ")),
+        json!(findings.join(" ")),
     ];
     let mut row: BTreeMap<String, Value> = FIRST_COLUMNS.map(str::to_owned).into_iter().zip(first).collect();
     for entry in &result.throughput {
@@ -134,7 +134,7 @@ fn row(result: &RunResult) -> BTreeMap<String, Value> {
     row.extend(result.labels.iter().map(|(name, value)| (format!("labels.{name}"), json!(value))));
     row.extend(result.metrics.iter().map(|(name, value)| (format!("metrics.{name}"), value.clone())));
     row.extend(
-        KUBEBENCH_KEYS.iter().filter_map(|&key| Some((key.to_owned(), result.other.get(key)?.clone()))),
+        KUBEBENCH_KEYS.iter().filter_map(|&key| Some((key.to_owned(), json!(result.kubebench.get(key)?)))),
     );
     row
 }
@@ -154,7 +154,7 @@ fn cell(value: Option<&Value>) -> String {
     }
 }
 
-fn render(results: &[RunResult]) -> Result<Vec<u8>> {
+fn render(results: &[Brief]) -> Result<Vec<u8>> {
     let ended = results.iter().filter(|result| result.status != Status::Running);
     let rows: Vec<_> = ended.map(row).collect();
     let names = rows.iter().flat_map(BTreeMap::keys).map(String::as_str);
@@ -181,10 +181,10 @@ mod tests {
 
     #[test]
     fn a_report_that_somebody_has_added_to_is_not_ours() {
-        let result = RunResult {
+        let result = Brief {
             id: "a".into(),
             labels: [("team".into(), "x,\"y\"\nz".into())].into(),
-            ..RunResult::default()
+            ..Brief::default()
         };
         let ours = String::from_utf8(render(&[result]).unwrap()).unwrap();
         assert!(is_ours(ours.as_bytes()));

@@ -5,13 +5,16 @@ mod commit;
 mod open_run;
 
 use crate::access::{self, Caller, Refusal};
+use crate::derive::Lives;
+use crate::locked;
 use crate::records::Listing;
 use crate::store::{Store, layout};
 use anyhow::Result;
 use open_run::OpenRun;
 use prost::Message;
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{OnceCell, Semaphore, watch};
@@ -49,34 +52,63 @@ type Key = (Option<String>, String);
 pub struct Collector {
     pub(crate) store: Store,
     pub(crate) settings: Settings,
+    pub(crate) lives: Arc<Lives>,
+    pub(crate) health: Arc<Health>,
     /// Since when agents have had a way to be heard.
-    listening_since: Mutex<Instant>,
+    listening_since: Mutex<Option<Instant>>,
     /// Caches of what the store holds, so that a run's agents share one request.
     ids: Mutex<HashMap<Key, Arc<OnceCell<String>>>>,
     runs: Mutex<HashMap<String, Arc<OpenRun>>>,
-    waiting_bytes: Arc<Semaphore>,
     closing: watch::Sender<bool>,
 }
 
-fn locked<T, R>(mutex: &Mutex<T>, work: impl FnOnce(&mut T) -> R) -> R {
-    work(&mut mutex.lock().unwrap_or_else(PoisonError::into_inner))
+/// What `/metrics` says of a collector.
+pub struct Health {
+    pub records: AtomicU64,
+    pub store_errors: AtomicU64,
+    pub refusals: AtomicU64,
+    pub streams: AtomicU64,
+    room: Arc<Semaphore>,
+}
+
+impl Health {
+    pub fn waiting_bytes(&self) -> usize {
+        MOST_WAITING_BYTES - self.room.available_permits()
+    }
 }
 
 impl Collector {
     pub fn new(store: Store, settings: Settings) -> Arc<Self> {
+        let [records, store_errors, refusals, streams] = Default::default();
         Arc::new(Self {
             store,
             settings,
-            listening_since: Mutex::new(Instant::now()),
+            lives: Arc::default(),
+            health: Arc::new(Health {
+                records,
+                store_errors,
+                refusals,
+                streams,
+                room: Arc::new(Semaphore::new(MOST_WAITING_BYTES)),
+            }),
+            listening_since: Mutex::new(Some(Instant::now())),
             ids: Mutex::default(),
             runs: Mutex::default(),
-            waiting_bytes: Arc::new(Semaphore::new(MOST_WAITING_BYTES)),
             closing: watch::Sender::new(false),
         })
     }
 
+    /// One that no agent talks to, for reading a store.
+    pub fn reader(store: Store, lease: Duration) -> Arc<Self> {
+        let reader = Self::new(store, Settings { lease, ..Settings::EMBEDDED });
+        locked(&reader.listening_since, Option::take);
+        reader
+    }
+
     fn run(&self, id: &str) -> Arc<OpenRun> {
-        let open = || OpenRun::new(self.store.clone(), id, self.settings, self.closing.subscribe());
+        let open = || {
+            OpenRun::new(self.store.clone(), self.lives.clone(), id, self.settings, self.closing.subscribe())
+        };
         locked(&self.runs, |runs| runs.entry(id.to_owned()).or_insert_with(open).clone())
     }
 
@@ -96,11 +128,13 @@ impl Collector {
 
         let sequence = batch.records.last().map_or(0, |record| record.sequence);
         let bytes = batch.encoded_len() + size_of_val(&batch.records[..]);
-        let room = self.waiting_bytes.clone().acquire_many_owned(bytes.min(MOST_WAITING_BYTES) as u32).await;
+        let room = self.health.room.clone().acquire_many_owned(bytes.min(MOST_WAITING_BYTES) as u32).await;
 
+        let (health, records) = (self.health.clone(), batch.records.len() as u64);
         let committed = run.committer.queue(stored, room.map_err(anyhow::Error::from)?);
         Ok(async move {
-            committed.await?;
+            committed.await.inspect_err(|_| _ = health.store_errors.fetch_add(1, Relaxed))?;
+            health.records.fetch_add(records, Relaxed);
             Ok(Ack {
                 sequence,
                 run_id: run.id.clone(),
@@ -111,7 +145,7 @@ impl Collector {
     }
 
     /// Keeps a JSON object with a run, whose metrics it joins.
-    pub async fn attach(
+    pub(crate) async fn add_file(
         &self,
         id: &str,
         name: &str,
@@ -159,7 +193,11 @@ impl Collector {
     /// While we or the store were down nobody could be heard, so agents get a whole lease to come back.
     pub(crate) fn lease_in_force(&self) -> Duration {
         let lease = self.settings.lease;
-        if locked(&self.listening_since, |since| since.elapsed()) > lease { lease } else { Duration::MAX }
+        if locked(&self.listening_since, |since| since.is_none_or(|since| since.elapsed() > lease)) {
+            lease
+        } else {
+            Duration::MAX
+        }
     }
 
     /// Tends every open run for ever, and names each that it closes.
@@ -168,7 +206,7 @@ impl Collector {
         loop {
             tokio::time::sleep(self.settings.tick()).await;
             let Some(ids) = self.open_runs().await else {
-                locked(&self.listening_since, |since| *since = Instant::now());
+                locked(&self.listening_since, |since| *since = Some(Instant::now()));
                 continue;
             };
             for run in ids.iter().map(|id| self.run(id)) {

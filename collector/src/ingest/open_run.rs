@@ -1,10 +1,11 @@
 //! What a collector keeps in mind about one run, to spare the store requests.
 
+use super::Settings;
 use super::commit::{Committer, Tally};
-use super::{Settings, locked};
 use crate::access::{self, Caller, Refusal};
 use crate::catalog::{self, Stored};
-use crate::derive::{self, Derived};
+use crate::derive::{self, Derived, Lives};
+use crate::locked;
 use crate::records::{Listing, compact};
 use crate::store::{Store, layout};
 use anyhow::Result;
@@ -17,9 +18,10 @@ use trainmeter_analysis::RunResult;
 use trainmeter_analysis::result::Status;
 use trainmeter_proto::{Kind, Record, Source, names};
 
-const LIVE_RESULT_INTERVAL: Duration = Duration::from_secs(30);
-/// A live result may take this small a share of our time, however long the run.
-const LIVE_RESULT_DUTY: u32 = 500;
+/// The time between live results, and how many times their cost it is at least.
+const LIVE_RESULTS: (Duration, u32) = (Duration::from_secs(10), 10);
+/// In a job's own process, where no fold is kept and the time is the job's.
+const EMBEDDED_LIVE_RESULTS: (Duration, u32) = (Duration::from_secs(30), 500);
 /// Replicas compact at random times, on average once in so many ticks, so that they seldom meet.
 const TICKS_BETWEEN_COMPACTIONS: u32 = 8;
 const MOST_TICKS_AFTER_AN_ERROR: u32 = 12;
@@ -28,6 +30,7 @@ pub struct OpenRun {
     pub id: String,
     pub committer: Committer,
     store: Store,
+    lives: Arc<Lives>,
     settings: Settings,
     owner: OnceCell<Option<String>>,
     /// By role and rank, or without a rank by attempt.
@@ -58,11 +61,18 @@ pub struct Chores {
 }
 
 impl OpenRun {
-    pub fn new(store: Store, id: &str, settings: Settings, closing: watch::Receiver<bool>) -> Arc<Self> {
+    pub fn new(
+        store: Store,
+        lives: Arc<Lives>,
+        id: &str,
+        settings: Settings,
+        closing: watch::Receiver<bool>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             id: id.into(),
             committer: Committer::spawn(store.clone(), id.into(), settings.tick(), settings.lease, closing),
             store,
+            lives,
             settings,
             owner: OnceCell::new(),
             agents: Default::default(),
@@ -128,7 +138,12 @@ impl OpenRun {
         expect_end: bool,
     ) -> Result<&'a Latest> {
         let (began, covers) = (Instant::now(), self.committer.tally());
-        let derived = derive::publish(&self.store, &self.id, crate::now(lease), expect_end).await?;
+        let derived =
+            derive::publish(&self.store, &self.id, crate::now(lease), (!expect_end).then_some(&self.lives))
+                .await?;
+        if derived.has_ended() || self.settings.is_embedded {
+            self.lives.forget(&self.id);
+        }
         if self.committer.tally().edges == covers.edges {
             self.has_ended.store(derived.has_ended(), Ordering::Relaxed);
             self.lead_succeeded.store(derived.lead_succeeded, Ordering::Relaxed);
@@ -136,7 +151,8 @@ impl OpenRun {
         if latest.as_ref().map(|latest| latest.derived.result.status) != Some(derived.result.status) {
             tracing::info!("{}: {}", self.id, derived.result.status);
         }
-        let refresh_at = began + LIVE_RESULT_INTERVAL.max(began.elapsed() * LIVE_RESULT_DUTY);
+        let (interval, duty) = if self.settings.is_embedded { EMBEDDED_LIVE_RESULTS } else { LIVE_RESULTS };
+        let refresh_at = began + interval.max(began.elapsed() * duty);
         Ok(latest.insert(Latest { derived, covers, as_of: began, refresh_at }))
     }
 
@@ -155,7 +171,8 @@ impl OpenRun {
                 return Ok(latest.derived.result.clone());
             }
         }
-        let derived = &self.refresh(&mut latest, lease, true).await?.derived;
+        // Of a thousand agents that ask as they end, all but the last find the run going on.
+        let derived = &self.refresh(&mut latest, lease, !self.lives.has(&self.id)).await?.derived;
         if self.settings.is_embedded && derived.has_ended() {
             // No later sweep will come.
             derive::close(&self.store, &self.id).await?;

@@ -63,6 +63,10 @@ impl Listing {
         self.0.keys().any(|name| name.contains(EDGE) && !earlier.0.contains_key(name))
     }
 
+    pub fn oldest_unix_s(&self) -> f64 {
+        self.0.keys().next().map_or(0.0, |name| written_unix_s(name))
+    }
+
     /// When any replica last stored anything.
     pub fn newest_unix_s(&self) -> f64 {
         self.0.keys().next_back().map_or(0.0, |name| written_unix_s(name))

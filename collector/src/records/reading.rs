@@ -20,9 +20,11 @@ pub struct Reading<'a> {
 }
 
 impl<'a> Reading<'a> {
-    pub fn new(store: &'a Store, id: &'a str, listing: Listing) -> Self {
-        let unread = listing.0.clone().into_iter().collect();
-        Self { store, id, listing, unread, fetched: VecDeque::new(), read: BTreeSet::new() }
+    /// What is in `earlier` is not read again.
+    pub fn new(store: &'a Store, id: &'a str, listing: Listing, earlier: &Listing) -> Self {
+        let read = BTreeSet::from_iter(earlier.0.keys().cloned());
+        let unread = listing.0.clone().into_iter().filter(|(name, _)| !read.contains(name)).collect();
+        Self { store, id, listing, unread, fetched: VecDeque::new(), read }
     }
 
     /// A segment's path in the run's folder, and its content.

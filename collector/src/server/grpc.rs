@@ -7,6 +7,7 @@ use futures::future::{self, BoxFuture};
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryFutureExt};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 use tonic::codec::CompressionEncoding::{Gzip, Zstd};
 use tonic::{Request, Response, Status, Streaming};
@@ -59,6 +60,12 @@ struct Session {
     enquiry: Enquiry,
 }
 
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.service.collector.health.streams.fetch_sub(1, Relaxed);
+    }
+}
+
 impl Session {
     /// Queues the next batch, and returns the wait for its acknowledgement.
     async fn next(&mut self) -> Result<Option<BoxFuture<'static, Result<Ack, Status>>>, Status> {
@@ -92,7 +99,13 @@ impl collector_server::Collector for Service {
         request: Request<Streaming<Batch>>,
     ) -> Result<Response<Self::StreamStream>, Status> {
         let authorization = authorization(&request);
-        let caller = self.gate.admit(authorization.as_deref()).await?;
+        let health = &self.collector.health;
+        let caller = self
+            .gate
+            .admit(authorization.as_deref())
+            .await
+            .inspect_err(|_| _ = health.refusals.fetch_add(1, Relaxed))?;
+        health.streams.fetch_add(1, Relaxed);
         let session = Session {
             service: self.clone(),
             batches: request.into_inner(),
@@ -106,7 +119,10 @@ impl collector_server::Collector for Service {
             let mut session = session?;
             Some(match session.next().await.transpose()? {
                 Ok(committed) => (committed, Some(session)),
-                Err(status) => (future::err(status).boxed(), None),
+                Err(status) => {
+                    session.service.collector.health.refusals.fetch_add(1, Relaxed);
+                    (future::err(status).boxed(), None)
+                }
             })
         });
         Ok(Response::new(answers.buffered(MOST_UNACKNOWLEDGED).boxed()))

@@ -1,10 +1,8 @@
 //! Serves a collector: on ports, or within the process that needs one.
 
 mod grpc;
-mod http;
 mod listener;
 
-pub use http::TOKEN_HEADER;
 pub use listener::{Listener, Tls};
 
 use crate::access::Gate;
@@ -12,6 +10,7 @@ use crate::archive;
 use crate::ingest::{Collector, Settings};
 use crate::jobs::Jobs;
 use crate::store::Store;
+use crate::web::Site;
 use anyhow::Result;
 use hyper_util::rt::TokioIo;
 use std::io;
@@ -35,6 +34,9 @@ pub struct Service {
     pub http: Option<Listener>,
     /// Handed to those who inject agents.
     pub ca_file: Option<std::path::PathBuf>,
+    pub has_tls: bool,
+    /// As for a [`Site`].
+    pub is_local: bool,
     pub archive: Option<Store>,
     pub drain_timeout: Duration,
 }
@@ -46,10 +48,17 @@ impl Service {
         let finished = self.archive.map(|to| archive::keep_copying(self.store, to, self.settings.lease));
         tokio::spawn(collector.clone().sweep(finished));
         if let Some(listener) = self.http {
-            tokio::spawn(
-                axum::serve(listener, http::router(collector.clone(), self.gate.clone(), self.ca_file))
-                    .into_future(),
-            );
+            let (library, gate, health) =
+                (collector.clone(), self.gate.clone(), Some(collector.health.clone()));
+            let site = Site {
+                library,
+                gate,
+                health,
+                ca_file: self.ca_file,
+                has_tls: self.has_tls,
+                is_local: self.is_local,
+            };
+            tokio::spawn(site.serve(listener, std::future::pending()));
         }
         let (health, health_service) = tonic_health::server::health_reporter();
         health.set_service_status(SERVICE_NAME, ServingStatus::Serving).await;

@@ -1,5 +1,6 @@
 //! What a directory needs beyond object_store: fresh views on NFS, and walks that stay inside it.
 
+use super::layout;
 use anyhow::{Result, ensure};
 use nix::sys::statfs::{NFS_SUPER_MAGIC, statfs};
 use std::collections::BTreeMap;
@@ -69,6 +70,17 @@ impl Directory {
             }
         }
         Ok(sizes)
+    }
+
+    pub fn stamp(&self, id: &str) -> String {
+        use std::os::unix::fs::MetadataExt;
+        self.refresh(&format!("{id}/{}", layout::RESULT));
+        let of = |path: &str| {
+            fs::metadata(self.root.join(id).join(path))
+                .ok()
+                .map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
+        };
+        format!("{:?}", [of(layout::RESULT), of(&layout::beside_foreign(layout::RESULT))])
     }
 
     pub fn folders(&self, folder: &str) -> Result<Vec<String>> {

@@ -5,6 +5,9 @@ pub const REPORT: &str = "report.csv";
 pub const OPEN_RUNS: &str = ".trainmeter/open";
 /// A file for each run key, holding the id that it is bound to.
 pub const RUN_KEYS: &str = ".trainmeter/keys";
+pub const INDEX: &str = ".trainmeter/index.v1.json.zst";
+/// In a bucket, a file for each run that changes whenever its result has.
+pub const STAMPS: &str = ".trainmeter/stamps";
 pub const WRITE_CHECKS: &str = ".trainmeter/checks";
 
 // Within a run's folder.
@@ -14,6 +17,8 @@ pub const CLAIMS: &str = "records/claims";
 /// The namespace that the run belongs to, or empty.
 pub const NAMESPACE: &str = "records/namespace";
 pub const RESULT: &str = "result/result.json";
+pub const REPORT_PAGE: &str = "result/report.html";
+pub const DETAILS: &str = "result/report.json";
 pub const MANIFEST: &str = "manifest.json";
 
 pub fn open_marker(id: &str) -> String {

@@ -17,8 +17,8 @@ use futures::TryStreamExt;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path as Key;
 use object_store::prefix::PrefixStore;
-use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode};
-use std::collections::BTreeMap;
+use object_store::{Error, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -265,6 +265,35 @@ impl Store {
         };
         folders.sort();
         Ok(folders)
+    }
+
+    /// For each of these runs, something that changes whenever its result does.
+    pub(crate) async fn stamps(&self, ids: &[String]) -> Result<HashMap<String, String>> {
+        let ids = ids.to_vec();
+        let of_each = move |directory: &Directory, _: &str| {
+            ids.into_iter().map(|id| (directory.stamp(&id), id)).map(|(stamp, id)| (id, stamp)).collect()
+        };
+        if let Some(stamps) = self.in_directory("", of_each).await? {
+            return Ok(stamps);
+        }
+        let listed = self.objects.list(Some(&Key::parse(layout::STAMPS)?));
+        let stamp = |file: ObjectMeta| {
+            (
+                file.location.filename().unwrap_or("").into(),
+                format!("{} {}", file.e_tag.unwrap_or_default(), file.last_modified),
+            )
+        };
+        listed.map_ok(stamp).try_collect().await.map_err(plainly)
+    }
+
+    /// After a run's result has been written or removed. In a directory, the file's own time tells.
+    pub(crate) async fn stamp(&self, id: &str, is_there: bool) -> Result<()> {
+        let path = format!("{}/{id}", layout::STAMPS);
+        match is_there {
+            _ if self.directory.is_some() => Ok(()),
+            true => self.put(&path, crate::random_word(12).into()).await,
+            false => self.delete(&path).await,
+        }
     }
 
     /// After a folder's files have been deleted. Returns whether anything is left of it.

@@ -18,6 +18,7 @@ mod megatron;
 mod mllog;
 mod mmengine;
 mod nanogpt;
+mod nccl;
 mod nccl_tests;
 mod nemo;
 mod paddle;
@@ -57,7 +58,7 @@ pub struct Entry {
 }
 
 /// Bars come first, because the message that is glued to a bar came after it.
-pub const FORMATS: [Entry; 22] = [
+pub const FORMATS: [Entry; 23] = [
     tqdm::ENTRY,
     composer::ENTRY,
     crash::ENTRY,
@@ -74,6 +75,7 @@ pub const FORMATS: [Entry; 22] = [
     mllog::ENTRY,
     mmengine::ENTRY,
     nanogpt::ENTRY,
+    nccl::ENTRY,
     nccl_tests::ENTRY,
     nemo::ENTRY,
     paddle::ENTRY,

@@ -1,15 +1,18 @@
-//! Seeded runs whose true speed is known, through the whole fold.
+//! Runs whose true speed is known.
 
+use crate::{fold, gaussian, runs};
 use fastrand::Rng;
-use std::time::Duration;
-use trainmeter_analysis::{Fold, Now, RunResult};
+use trainmeter_analysis::{Run, RunResult, report};
 use trainmeter_proto::*;
 
 const STEP_S: f64 = 0.5;
-const STARTED_S: f64 = 1.8e9;
 
 /// A job that starts up for ten seconds, reports each of these steps, and shuts down in five.
 fn run(steps: impl IntoIterator<Item = Step>, times_s: impl IntoIterator<Item = f64>) -> RunResult {
+    whole_run(steps, times_s).result
+}
+
+fn whole_run(steps: impl IntoIterator<Item = Step>, times_s: impl IntoIterator<Item = f64>) -> Run {
     let mut kinds = vec![(0.0, Kind::Start(Start::default()))];
     let mut now_s = 10.0;
     for (step, took_s) in steps.into_iter().zip(times_s) {
@@ -17,33 +20,19 @@ fn run(steps: impl IntoIterator<Item = Step>, times_s: impl IntoIterator<Item = 
         kinds.push((now_s, Kind::Step(step)));
     }
     kinds.push((now_s + 5.0, Kind::Exit(Exit { code: Some(0), ..Exit::default() })));
-    let record = |((at_s, kind), sequence): ((f64, Kind), u64)| Record {
-        sequence,
-        monotonic_ns: (at_s * 1e9) as i64,
-        unix_ns: ((STARTED_S + at_s) * 1e9) as i64,
-        payload: kind.into_payload_bytes().into(),
-    };
-    let records = kinds.into_iter().zip(1..).map(record).collect();
-    let batch = Some(Batch { source: Some(Source::default()), records, ..Batch::default() });
-    let mut fold = Fold::default();
-    fold.push(StoredBatch { batch, ..StoredBatch::default() }, &mut |_| {});
-    fold.finish("simulated", Now { unix_s: 0.0, lease: Duration::MAX }, &mut |_| {}).result
+    fold([(Source::default(), kinds)])
 }
 
 fn event(step: i64) -> Step {
     Step { source: "events".into(), step, ..Step::default() }
 }
 
-fn timed(times_s: impl IntoIterator<Item = f64>) -> RunResult {
+pub fn timed(times_s: impl IntoIterator<Item = f64>) -> RunResult {
     run((1..).map(event), times_s)
 }
 
-fn gaussian(rng: &mut Rng) -> f64 {
-    (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (std::f64::consts::TAU * rng.f64()).cos()
-}
-
 /// Step times around `STEP_S` with AR(1) noise of that correlation and relative spread.
-fn noisy(rng: &mut Rng, correlation: f64, spread: f64) -> impl Iterator<Item = f64> {
+pub fn noisy(rng: &mut Rng, correlation: f64, spread: f64) -> impl Iterator<Item = f64> {
     let mut noise = gaussian(rng);
     std::iter::repeat_with(move || {
         noise = correlation * noise + (1.0 - correlation * correlation).sqrt() * gaussian(rng);
@@ -58,10 +47,9 @@ fn assert_near(found: Option<f64>, expected: f64, share: f64) {
     );
 }
 
-/// `--nocapture` prints the table in the docs; `RUNS` sets the runs in each of its cells.
 #[test]
 fn the_interval_covers_the_truth() {
-    let runs: u64 = std::env::var("RUNS").map_or(200, |runs| runs.parse().unwrap());
+    let runs = runs(200);
     type Slowdown = fn(f64) -> f64;
     let warmups: [(&str, Slowdown); 2] = [
         ("decaying", |step| 1.0 + 2.0 * (-step / 20.0).exp()),
@@ -150,6 +138,20 @@ fn a_long_run_loses_nothing_by_being_thinned() {
 }
 
 #[test]
+fn one_slow_step_in_100_000_shows_in_the_chart() {
+    let run = whole_run(
+        (1..=100_000).map(event),
+        (1..).map(|step| if step == 23_456 { 2.0 * STEP_S } else { STEP_S }),
+    );
+    let points = run.details.rate.unwrap().points;
+    let dips = Vec::from_iter(points.iter().filter(|point| point[1] < 1.9));
+    assert!(
+        points.len() <= 512 && matches!(dips[..], [[at_s, 1.0, ..]] if (at_s - 11_738.0).abs() < 200.0),
+        "{dips:?}"
+    );
+}
+
+#[test]
 fn steps_of_any_shape_give_a_result_that_reads_back() {
     for seed in 0..3000 {
         let rng = &mut Rng::with_seed(seed);
@@ -175,9 +177,11 @@ fn steps_of_any_shape_give_a_result_that_reads_back() {
                 ..event(count)
             }
         };
-        let result = run((0..30).map(|_| step()), [0.0, 0.3, 1.0].into_iter().cycle());
+        let Run { result, details, .. } =
+            whole_run((0..30).map(|_| step()), [0.0, 0.3, 1.0].into_iter().cycle());
         let json = serde_json::to_string(&result).unwrap();
         assert!(serde_json::from_str::<RunResult>(&json).is_ok(), "seed {seed}: {json}");
         trainmeter_analysis::summary::render(&result, None);
+        report::render(&result, &details);
     }
 }

@@ -1,0 +1,71 @@
+//! The part of a result that lists need. Its size does not grow with the job's.
+
+use crate::result::{Efficiency, RunResult, Status, Steps, Throughput};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Keys that a result has too mean the same there.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Brief {
+    pub id: String,
+    pub name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub status: Status,
+    pub end_reason: Option<String>,
+    pub exit_code: Option<i32>,
+    pub started_at: Option<String>,
+    pub ended_at: Option<String>,
+    pub duration_s: Option<f64>,
+    pub steps: Steps,
+    pub throughput: Vec<Throughput>,
+    pub efficiency: Efficiency,
+    pub gpu_count: usize,
+    pub gpu_names: BTreeSet<String>,
+    pub metrics: Map<String, Value>,
+    pub finding_kinds: BTreeSet<String>,
+    pub complete: bool,
+    pub records: u64,
+    /// kubebench's flat keys.
+    pub kubebench: BTreeMap<String, String>,
+}
+
+impl Brief {
+    pub fn of(result: &RunResult) -> Self {
+        Self {
+            id: result.id.clone(),
+            name: result.name.clone(),
+            namespace: result.namespace.clone(),
+            labels: result.labels.clone(),
+            status: result.status,
+            end_reason: result.end_reason.clone(),
+            exit_code: result.exit_code,
+            started_at: result.started_at.clone(),
+            ended_at: result.ended_at.clone(),
+            duration_s: result.duration_s,
+            steps: result.steps.clone(),
+            throughput: result.throughput.clone(),
+            efficiency: result.efficiency.clone(),
+            gpu_count: result.gpus.len(),
+            gpu_names: result.gpus.iter().filter_map(|gpu| gpu.name.clone()).collect(),
+            metrics: result.metrics.clone(),
+            finding_kinds: result.findings.iter().map(|finding| finding.kind.clone()).collect(),
+            complete: result.completeness.complete,
+            records: result.completeness.records,
+            kubebench: result
+                .other
+                .iter()
+                .filter_map(|(key, value)| Some((key.clone(), value.as_str()?.into())))
+                .collect(),
+        }
+    }
+
+    /// It ran to its end. A saved log is given the benefit of the doubt.
+    pub fn is_good(&self) -> bool {
+        matches!(self.status, Status::Succeeded | Status::Unknown)
+            && !self.finding_kinds.contains("ended_early")
+    }
+}

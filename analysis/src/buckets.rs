@@ -1,0 +1,125 @@
+//! A series of any length in a few buckets, which widen as it grows.
+
+const FIRST_WIDTH_S: f64 = 0.25;
+
+pub trait Merge: Clone + Default {
+    fn merge(&mut self, other: &Self);
+}
+
+/// The least, the mean and the most, so that no spike is lost.
+#[derive(Clone, Copy, Default)]
+pub struct Spread {
+    pub least: f32,
+    pub most: f32,
+    sum: f64,
+    weight: f64,
+}
+
+impl Spread {
+    pub fn of(value: f64, weight: f64) -> Self {
+        Self { least: value as f32, most: value as f32, sum: value * weight, weight }
+    }
+
+    pub fn mean(&self) -> Option<f64> {
+        (self.weight > 0.0).then(|| self.sum / self.weight)
+    }
+}
+
+impl Merge for Spread {
+    fn merge(&mut self, other: &Self) {
+        if self.weight == 0.0 {
+            *self = *other;
+        } else if other.weight > 0.0 {
+            (self.least, self.most) = (self.least.min(other.least), self.most.max(other.most));
+            (self.sum, self.weight) = (self.sum + other.sum, self.weight + other.weight);
+        }
+    }
+}
+
+impl<T: Merge, const N: usize> Merge for [T; N]
+where
+    Self: Default,
+{
+    fn merge(&mut self, other: &Self) {
+        self.iter_mut().zip(other).for_each(|(own, other)| own.merge(other));
+    }
+}
+
+#[derive(Clone)]
+pub struct Buckets<T, const MOST: usize> {
+    width_s: f64,
+    /// Counted from time zero, so that series of one width line up.
+    first: i64,
+    buckets: Vec<T>,
+}
+
+impl<T, const MOST: usize> Default for Buckets<T, MOST> {
+    fn default() -> Self {
+        Self { width_s: FIRST_WIDTH_S, first: 0, buckets: Vec::new() }
+    }
+}
+
+impl<T: Merge, const MOST: usize> Buckets<T, MOST> {
+    pub fn add(&mut self, at_s: f64, value: &T) {
+        // Far from the ends of an i64, so that no difference overflows.
+        let index = |width_s: f64| (at_s / width_s).floor().clamp(-1e18, 1e18) as i64;
+        if self.buckets.is_empty() {
+            self.first = index(self.width_s);
+        }
+        while index(self.width_s).max(self.first + self.buckets.len() as i64 - 1)
+            - index(self.width_s).min(self.first)
+            >= MOST as i64
+        {
+            self.widen();
+        }
+        let index = index(self.width_s);
+        if index < self.first {
+            self.buckets.splice(..0, (index..self.first).map(|_| T::default()));
+            self.first = index;
+        }
+        let position = (index - self.first) as usize;
+        if position >= self.buckets.len() {
+            self.buckets.resize(position + 1, T::default());
+        }
+        self.buckets[position].merge(value);
+    }
+
+    fn widen(&mut self) {
+        let (mut wider, first) = (Vec::<T>::new(), self.first.div_euclid(2));
+        for (index, bucket) in (self.first..).zip(&self.buckets) {
+            match wider.get_mut((index.div_euclid(2) - first) as usize) {
+                Some(joined) => joined.merge(bucket),
+                None => wider.push(bucket.clone()),
+            }
+        }
+        *self = Self { width_s: 2.0 * self.width_s, first, buckets: wider };
+    }
+
+    /// Each with the time of its middle.
+    pub fn iter(&self) -> impl Iterator<Item = (f64, &T)> {
+        (self.first..).zip(&self.buckets).map(|(index, bucket)| ((index as f64 + 0.5) * self.width_s, bucket))
+    }
+
+    /// Those that lie wholly in the span.
+    pub fn within(&self, (from_s, to_s): (f64, f64)) -> impl Iterator<Item = &T> {
+        let middles = from_s + self.width_s / 2.0..=to_s - self.width_s / 2.0;
+        self.iter().filter(move |(at_s, _)| middles.contains(at_s)).map(|(_, bucket)| bucket)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spike_outlives_any_widening_in_any_order() {
+        let mut buckets = Buckets::<Spread, 16>::default();
+        for second in (50_000..100_000).chain(-7..50_000) {
+            buckets.add(second.into(), &Spread::of(if second == 77_777 { 9.0 } else { 1.0 }, 1.0));
+        }
+        let spikes =
+            Vec::from_iter(buckets.iter().filter(|(_, bucket)| bucket.most == 9.0).map(|(at_s, _)| at_s));
+        assert!(buckets.iter().count() <= 16 && (spikes[0] - 77_777.0).abs() <= 4096.0 && spikes.len() == 1);
+        assert_eq!(buckets.iter().map(|(_, bucket)| bucket.sum).sum::<f64>(), 100_015.0);
+    }
+}

@@ -1,0 +1,403 @@
+//! Did it get worse? Pass, regression or inconclusive, and what differed.
+
+mod estimate;
+pub mod render;
+mod selector;
+
+pub use selector::Selector;
+
+use crate::result::{Status, Throughput, tidy};
+use crate::summary::number;
+use crate::{Brief, RunResult, Setup};
+use estimate::{ASSUMED_SPREAD, Measured, geometric_mean};
+use serde::Serialize;
+use std::collections::BTreeSet;
+
+pub const DEFAULT_TOLERANCE: f64 = 0.05;
+/// Sequences of varying length move the work of a step a little.
+const WORK_TOLERANCE: f64 = 0.02;
+const BETTER_HIGHER: [&str; 12] =
+    ["acc", "accuracy", "f1", "precision", "recall", "auc", "map", "bleu", "rouge", "top1", "top5", "score"];
+const BETTER_LOWER: [&str; 8] = ["loss", "error", "perplexity", "ppl", "wer", "mse", "rmse", "mae"];
+
+/// From best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Pass,
+    Inconclusive,
+    Regression,
+}
+
+pub struct Side {
+    pub result: RunResult,
+    pub setup: Setup,
+}
+
+pub struct Rules {
+    pub tolerance: f64,
+    pub unit: Option<String>,
+    /// The least rate that passes.
+    pub min: Option<f64>,
+    /// Metrics to judge, each perhaps with whether more is better.
+    pub metrics: Vec<(String, Option<bool>)>,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self { tolerance: DEFAULT_TOLERANCE, unit: None, min: None, metrics: Vec::new() }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Comparison {
+    pub verdict: Verdict,
+    pub tolerance: f64,
+    pub baseline: Vec<String>,
+    pub candidate: Vec<String>,
+    pub checks: Vec<Check>,
+    pub differences: Vec<Difference>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Check {
+    pub name: String,
+    /// None for a metric that is only shown.
+    pub verdict: Option<Verdict>,
+    pub message: String,
+    pub unit: Option<String>,
+    pub baseline: Option<f64>,
+    pub candidate: Option<f64>,
+    /// The candidate over the baseline, less 1; and its bounds, each 90% sure.
+    pub change: Option<f64>,
+    pub bounds: Option<[f64; 2]>,
+    /// The standard deviation between repeats, as a share.
+    pub spread: Option<f64>,
+}
+
+#[derive(Serialize)]
+pub struct Difference {
+    pub what: String,
+    pub baseline: BTreeSet<String>,
+    pub candidate: BTreeSet<String>,
+}
+
+/// `5%`, `5` or `0.05`.
+pub fn tolerance(text: &str) -> Result<f64, String> {
+    let number = text.trim_end_matches('%').trim().parse::<f64>().ok();
+    let share =
+        number.map(|number| if text.ends_with('%') || number >= 1.0 { number / 100.0 } else { number });
+    share
+        .filter(|share| (0.0..1.0).contains(share))
+        .ok_or_else(|| "expected a share below 100%, such as 5%".into())
+}
+
+impl Check {
+    fn said(name: &str, verdict: Verdict, message: String) -> Self {
+        Self { name: name.into(), verdict: Some(verdict), message, ..Self::default() }
+    }
+}
+
+/// Why a run cannot simply be judged by its figures.
+fn flaw(run: &RunResult) -> Option<(Verdict, String)> {
+    let early = run.findings.iter().find(|finding| finding.kind == "ended_early");
+    let completeness = &run.completeness;
+    // A gap in the GPUs' samples leaves the speed as it is.
+    let gap = completeness.gaps.iter().find(|gap| !["gpu", "files"].contains(&gap.kind.as_str()));
+    let (verdict, what) = match (run.status, early, gap) {
+        (Status::Failed, ..) => {
+            (Verdict::Regression, format!("failed ({})", crate::summary::ending(run).unwrap_or_default()))
+        }
+        (_, Some(early), _) => (Verdict::Regression, format!("ended early: {}", early.message)),
+        (Status::Running, ..) => (Verdict::Inconclusive, "is still running".into()),
+        (Status::Lost | Status::Preempted, ..) => (Verdict::Inconclusive, format!("was {}", run.status)),
+        (.., Some(gap)) => (Verdict::Inconclusive, format!("lacks data: {}", gap.reason)),
+        _ if completeness.agents_expected > Some(completeness.agents_seen) => {
+            (Verdict::Inconclusive, "lacks some of its agents".into())
+        }
+        _ => return None,
+    };
+    Some((verdict, format!("{} {what}", run.id)))
+}
+
+/// An error says why these runs cannot be compared at all. With only `rules.min`, the baseline may be empty.
+pub fn compare(baseline: &[Side], candidate: &[Side], rules: &Rules) -> Result<Comparison, String> {
+    let (mut checks, mut notes) = (Vec::new(), Vec::new());
+    let flaws = candidate.iter().filter_map(|side| flaw(&side.result));
+    checks.extend(flaws.map(|(verdict, message)| Check::said("candidate", verdict, message)));
+    let has_failed = checks.iter().any(|check| check.verdict == Some(Verdict::Regression));
+    let flaws = Vec::from_iter(baseline.iter().map(|side| flaw(&side.result)));
+    let sound = Vec::from_iter(
+        baseline.iter().zip(&flaws).filter(|(_, flaw)| flaw.is_none()).map(|(side, _)| &side.result),
+    );
+    for (_, message) in flaws.into_iter().flatten() {
+        match sound.is_empty() {
+            true => checks.push(Check::said("baseline", Verdict::Inconclusive, message)),
+            false => notes.push(format!("{message}, and is left out of the baseline")),
+        }
+    }
+    // Figures of runs with flaws are no grounds for any verdict.
+    let is_sound = checks.is_empty();
+    let before =
+        if sound.is_empty() { Vec::from_iter(baseline.iter().map(|side| &side.result)) } else { sound };
+    let after = Vec::from_iter(candidate.iter().map(|side| &side.result));
+    let is_evaluation =
+        before.iter().chain(&after).all(|run| run.labels.contains_key("model") && !run.metrics.is_empty());
+    let has_rates = before.iter().chain(&after).any(|run| !run.throughput.is_empty());
+
+    let mut figures = metric_checks(&before, &after, rules, is_evaluation || !has_rates)?;
+    if has_rates || rules.min.is_some() || figures.iter().all(|check| check.verdict.is_none()) {
+        match rate_checks(&before, &after, rules, &mut notes) {
+            Err(_) if has_failed => {}
+            rates => drop(figures.splice(..0, rates?)),
+        }
+    }
+    checks.extend(
+        figures.into_iter().map(|check| Check { verdict: check.verdict.filter(|_| is_sound), ..check }),
+    );
+    let ids = |runs: &[&RunResult]| runs.iter().map(|run| run.id.clone()).collect();
+    Ok(Comparison {
+        verdict: checks.iter().filter_map(|check| check.verdict).max().unwrap_or(Verdict::Inconclusive),
+        tolerance: rules.tolerance,
+        baseline: ids(&before),
+        candidate: ids(&after),
+        differences: differences(baseline, candidate, &before),
+        checks,
+        notes,
+    })
+}
+
+fn entry<'a>(run: &'a RunResult, unit: &str, scope: &str) -> Option<&'a Throughput> {
+    run.throughput.iter().find(|entry| entry.unit == unit && entry.scope == scope && entry.rate().is_some())
+}
+
+/// Our figure and the job's own are not of one kind, so all runs must give the same one.
+fn measured(entries: &[&Throughput]) -> Option<Vec<Measured>> {
+    let error = |entry: &Throughput, rate: f64| {
+        entry.ci95.map_or(0.0, |[low, high]| (high - low) / rate / (2.0 * 1.96))
+    };
+    let steady: Option<Vec<Measured>> =
+        entries.iter().map(|entry| entry.steady.map(|rate| (rate, error(entry, rate)))).collect();
+    let all = steady.or_else(|| entries.iter().map(|entry| Some((entry.reported?, 0.0))).collect());
+    all.filter(|all| all.iter().all(|(rate, _)| *rate > 0.0))
+}
+
+fn rate_checks(
+    before: &[&RunResult],
+    after: &[&RunResult],
+    rules: &Rules,
+    notes: &mut Vec<String>,
+) -> Result<Vec<Check>, String> {
+    let runs = Vec::from_iter(before.iter().chain(after).copied());
+    let unsure = |message: String| Ok(vec![Check::said("throughput", Verdict::Inconclusive, message)]);
+    if let Some(run) = runs.iter().find(|run| run.throughput.iter().all(|entry| entry.rate().is_none())) {
+        return unsure(format!("{} has no throughput", run.id));
+    }
+    let first = runs.first().ok_or("there is no run to compare")?;
+    let headline = first.throughput.iter().find(|entry| {
+        entry.rate().is_some() && rules.unit.as_ref().is_none_or(|unit| entry.unit.eq_ignore_ascii_case(unit))
+    });
+    let units = |run: &RunResult| {
+        Vec::from_iter(run.throughput.iter().map(|entry| format!("{} ({})", entry.unit, entry.scope)))
+            .join(", ")
+    };
+    let Throughput { unit, scope, .. } =
+        headline.ok_or_else(|| format!("{} has no such unit, only {}", first.id, units(first)))?;
+    let unlike = |run: &RunResult| {
+        format!(
+            "unlike units: {} has {unit} ({scope}) and {} only {}; --unit chooses one that both have",
+            first.id,
+            run.id,
+            units(run)
+        )
+    };
+    let entries: Vec<&Throughput> = runs
+        .iter()
+        .map(|run| entry(run, unit, scope).ok_or_else(|| unlike(run)))
+        .collect::<Result<_, _>>()?;
+    let Some(all) = measured(&entries) else {
+        return unsure("some runs have only our figure, and others only the job's own".into());
+    };
+    let (old, new) = all.split_at(before.len());
+    let unit = if scope == "device" { format!("{unit} per device") } else { unit.clone() };
+    notes.extend(
+        runs.iter()
+            .filter(|run| run.steps.is_steady == Some(false))
+            .map(|run| format!("{} was not steady", run.id)),
+    );
+
+    let mut checks = Vec::new();
+    if !old.is_empty() {
+        let mut check = judged("throughput", old, new, Some(true), rules.tolerance);
+        (check.message, check.unit) =
+            (check.message.replacen(':', &format!(" {unit}:"), 1), Some(unit.clone()));
+        notes.push(match check.spread {
+            Some(spread) => format!("repeats differ by {:.1}%", 100.0 * spread),
+            None => format!(
+                "there are no repeats, so runs are assumed to differ by {}% from chance alone",
+                100.0 * ASSUMED_SPREAD
+            ),
+        });
+        let unequal = unequal_work(&runs);
+        checks.push(Check { verdict: check.verdict.filter(|_| unequal.is_none()), ..check });
+        checks.extend(unequal.map(|message| Check::said("work per step", Verdict::Inconclusive, message)));
+    }
+    if let Some(min) = rules.min {
+        let (rate, change) = (geometric_mean(new), estimate::change(&[], min, new));
+        // One run is taken at its word.
+        let verdict = if change.spread.is_some() {
+            change.verdict(0.0)
+        } else if new[0].0 >= min {
+            Verdict::Pass
+        } else {
+            Verdict::Regression
+        };
+        let message = format!("{} {unit} against a minimum of {}", number(rate), number(min));
+        let figures = Check {
+            unit: Some(unit),
+            baseline: Some(min),
+            candidate: Some(tidy(rate)),
+            change: Some(tidy(change.share)),
+            ..Check::said("minimum", verdict, message)
+        };
+        checks.push(figures);
+    }
+    Ok(checks)
+}
+
+fn unequal_work(runs: &[&RunResult]) -> Option<String> {
+    ["tokens/s", "samples/s"].into_iter().find_map(|unit| {
+        let per_step =
+            |run: &RunResult| Some(entry(run, unit, "job")?.steady? / entry(run, "steps/s", "job")?.steady?);
+        let known = Vec::from_iter(runs.iter().filter_map(|run| Some((&run.id, per_step(run)?))));
+        let (first, work) = *known.first()?;
+        let (other, own) = known.iter().find(|(_, own)| (own / work - 1.0).abs() > WORK_TOLERANCE)?;
+        Some(format!(
+            "{first} has {} {} in a step and {other} has {}",
+            number(work),
+            unit.trim_end_matches("/s"),
+            number(*own)
+        ))
+    })
+}
+
+/// Without a direction it is only shown.
+fn judged(
+    name: &str,
+    old: &[Measured],
+    new: &[Measured],
+    more_is_better: Option<bool>,
+    tolerance: f64,
+) -> Check {
+    let is_positive = old.iter().chain(new).all(|(value, _)| *value > 0.0);
+    let mean = |runs: &[Measured]| {
+        if is_positive {
+            geometric_mean(runs)
+        } else {
+            runs.iter().map(|(value, _)| value).sum::<f64>() / runs.len() as f64
+        }
+    };
+    let (before, after) = (mean(old), mean(new));
+    let mut change = if is_positive {
+        estimate::change(old, before, new)
+    } else {
+        let share = if after == before { 0.0 } else { (after - before) / before.abs() };
+        estimate::Change { share, bounds: [share; 2], spread: None }
+    };
+    let (share, bounds) = (change.share, change.bounds);
+    let range = if more_is_better.is_some() && is_positive {
+        format!(" ({:+.1}% to {:+.1}%)", 100.0 * bounds[0], 100.0 * bounds[1])
+    } else {
+        String::new()
+    };
+    if more_is_better == Some(false) {
+        change.bounds = [-bounds[1], -bounds[0]];
+    }
+    Check {
+        name: name.into(),
+        verdict: more_is_better.map(|_| change.verdict(tolerance)),
+        message: format!("{} to {}: {:+.1}%{range}", number(before), number(after), 100.0 * share),
+        unit: None,
+        baseline: Some(tidy(before)),
+        candidate: Some(tidy(after)),
+        change: Some(tidy(share)),
+        bounds: Some(bounds.map(tidy)),
+        spread: change.spread.map(tidy),
+    }
+}
+
+fn more_is_better(metric: &str) -> Option<bool> {
+    let name = metric.to_lowercase();
+    let has = |words: &[&str]| name.split(|c: char| !c.is_alphanumeric()).any(|word| words.contains(&word));
+    has(&BETTER_LOWER).then_some(false).or(has(&BETTER_HIGHER).then_some(true))
+}
+
+/// With `judges_all`, every metric whose name tells its direction is judged.
+fn metric_checks(
+    before: &[&RunResult],
+    after: &[&RunResult],
+    rules: &Rules,
+    judges_all: bool,
+) -> Result<Vec<Check>, String> {
+    const MOST_SHOWN: usize = 40;
+    let Some(first) = before.first() else {
+        return Ok(Vec::new());
+    };
+    let others = first
+        .metrics
+        .iter()
+        .filter(|(name, value)| value.is_number() && rules.metrics.iter().all(|(named, _)| named != *name));
+    let mut wanted =
+        Vec::from_iter(others.take(MOST_SHOWN).map(|(name, _)| {
+            (name, more_is_better(name).filter(|_| judges_all && rules.metrics.is_empty()))
+        }));
+    for (name, given) in rules.metrics.iter().rev() {
+        let direction = given
+            .or(more_is_better(name))
+            .ok_or_else(|| format!("say which is better for {name}: {name}:higher or {name}:lower"))?;
+        wanted.insert(0, (name, Some(direction)));
+    }
+    let check = |(name, direction): (&String, Option<bool>)| {
+        let values = |runs: &[&RunResult]| -> Option<Vec<Measured>> {
+            runs.iter()
+                .map(|run| {
+                    Some((
+                        trainmeter_proto::json::number(run.metrics.get(name)?)
+                            .filter(|value| value.is_finite())?,
+                        0.0,
+                    ))
+                })
+                .collect()
+        };
+        match values(before).zip(values(after)) {
+            Some((old, new)) => Some(judged(name, &old, &new, direction, rules.tolerance)),
+            None => direction
+                .map(|_| Check::said(name, Verdict::Inconclusive, "not every run has it as a number".into())),
+        }
+    };
+    Ok(wanted.into_iter().filter_map(check).collect())
+}
+
+fn differences(baseline: &[Side], candidate: &[Side], kept: &[&RunResult]) -> Vec<Difference> {
+    let baseline =
+        Vec::from_iter(baseline.iter().filter(|side| kept.iter().any(|run| run.id == side.result.id)));
+    let candidate = Vec::from_iter(candidate);
+    let values = |sides: &[&Side], what: &str| {
+        sides.iter().filter_map(|side| side.setup.get(what)).flatten().cloned().collect()
+    };
+    let findings =
+        |sides: &[&Side]| sides.iter().flat_map(|side| Brief::of(&side.result).finding_kinds).collect();
+    let things = BTreeSet::from_iter(baseline.iter().chain(&candidate).flat_map(|side| side.setup.keys()));
+    let all = things.into_iter().map(|what| Difference {
+        what: what.clone(),
+        baseline: values(&baseline, what),
+        candidate: values(&candidate, what),
+    });
+    let all = all.chain([Difference {
+        what: "findings".into(),
+        baseline: findings(&baseline),
+        candidate: findings(&candidate),
+    }]);
+    all.filter(|difference| !baseline.is_empty() && difference.baseline != difference.candidate).collect()
+}

@@ -1,0 +1,133 @@
+//! A comparison for a terminal, a pull request or a CI system.
+
+use super::{Check, Comparison, Difference, Verdict};
+use crate::summary::printable;
+use std::collections::BTreeSet;
+
+const MOST_IDS: usize = 3;
+
+impl std::fmt::Display for Verdict {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl Check {
+    pub fn verdict_word(&self) -> String {
+        self.verdict.map_or(String::new(), |verdict| verdict.to_string())
+    }
+}
+
+impl Difference {
+    /// Of two commands, only the words that the other lacks.
+    pub fn sides(&self) -> [String; 2] {
+        let words = |values: &'_ BTreeSet<String>| {
+            Vec::from_iter(values.iter().flat_map(|value| value.split(' ')).map(str::to_owned))
+        };
+        let told = |own: &BTreeSet<String>, other: &BTreeSet<String>| {
+            let (all, theirs) = (words(own), words(other));
+            let is_new = |index: usize| all.get(index).is_some_and(|word| !theirs.contains(word));
+            // A value comes with its flag.
+            let new = Vec::from_iter(
+                (0..all.len())
+                    .filter(|&index| {
+                        is_new(index)
+                            || (all[index].starts_with('-')
+                                && is_new(index + 1)
+                                && !all[index + 1].starts_with('-'))
+                    })
+                    .map(|index| &*all[index]),
+            );
+            match own.len() {
+                0 => "none".into(),
+                _ if self.what == "command" && all.len() > 8 && !new.is_empty() => {
+                    format!("… {} …", new.join(" "))
+                }
+                _ => Vec::from_iter(own.iter().map(String::as_str)).join(", "),
+            }
+        };
+        [told(&self.baseline, &self.candidate), told(&self.candidate, &self.baseline)]
+    }
+}
+
+impl Comparison {
+    pub fn subject(&self) -> String {
+        let named = |ids: &[String]| {
+            if ids.len() > MOST_IDS { format!("{} runs", ids.len()) } else { ids.join(", ") }
+        };
+        match self.baseline.is_empty() {
+            true => named(&self.candidate),
+            false => format!(
+                "{} against {}, with a tolerance of {}%",
+                named(&self.candidate),
+                named(&self.baseline),
+                crate::result::tidy(100.0 * self.tolerance)
+            ),
+        }
+    }
+}
+
+pub fn text(comparison: &Comparison) -> String {
+    let mut lines =
+        vec![format!("{}: {}", comparison.verdict.to_string().to_uppercase(), comparison.subject())];
+    lines.extend(
+        comparison
+            .checks
+            .iter()
+            .map(|check| format!("  {:<12}  {}: {}", check.verdict_word(), check.name, check.message)),
+    );
+    for difference in &comparison.differences {
+        let [before, after] = difference.sides();
+        lines.push(format!("  {:<12}  {}: {before} -> {after}", "differs", difference.what));
+    }
+    lines.extend(comparison.notes.iter().map(|note| format!("  {:<12}  {note}", "note")));
+    lines.iter().map(|line| printable(line) + "\n").collect()
+}
+
+pub fn markdown(comparison: &Comparison) -> String {
+    let plain = |text: &str| {
+        let escaped = |c: char| if "\\`*_[]<>|&@#~$".contains(c) { format!("\\{c}") } else { c.into() };
+        String::from_iter(printable(text).chars().map(escaped))
+    };
+    let row = |cells: [&str; 3]| format!("| {} |\n", cells.map(plain).join(" | "));
+    let mut text = format!(
+        "**{}**: {}\n\n| Check | Verdict | Detail |\n|---|---|---|\n",
+        comparison.verdict.to_string().to_uppercase(),
+        plain(&comparison.subject())
+    );
+    text.extend(
+        comparison.checks.iter().map(|check| row([&check.name, &check.verdict_word(), &check.message])),
+    );
+    if !comparison.differences.is_empty() {
+        text += "\n| What differs | Baseline | Candidate |\n|---|---|---|\n";
+    }
+    for difference in &comparison.differences {
+        let [before, after] = difference.sides();
+        text += &row([&difference.what, &before, &after]);
+    }
+    text.extend(comparison.notes.iter().map(|note| format!("\nNote: {}.\n", plain(note))));
+    text
+}
+
+/// An inconclusive check is an error and not a skip, which CI systems show as green.
+pub fn junit(comparison: &Comparison) -> String {
+    let judged = Vec::from_iter(comparison.checks.iter().filter(|check| check.verdict.is_some()));
+    let count = |verdict| judged.iter().filter(|check| check.verdict == Some(verdict)).count();
+    let suite = maud::html! {
+        testsuites {
+            testsuite name="trainmeter compare" tests=(judged.len()) failures=(count(Verdict::Regression)) errors=(count(Verdict::Inconclusive)) {
+                @for check in &judged {
+                    testcase classname="trainmeter" name=(printable(&check.name)) {
+                        @match check.verdict {
+                            Some(Verdict::Regression) => { failure type="regression" message=(printable(&check.message)) {} }
+                            Some(Verdict::Inconclusive) => { error type="inconclusive" message=(printable(&check.message)) {} }
+                            _ => {}
+                        }
+                    }
+                }
+                system-out { (text(comparison)) }
+            }
+        }
+    };
+    format!("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n{}\n", suite.into_string())
+}

@@ -1,0 +1,92 @@
+//! A job whose agent is alive and whose steps have stopped.
+
+use super::Facts;
+use crate::attempt::latest_of_each_member;
+use crate::progress::median;
+use crate::result::{Finding, Status};
+use crate::summary::duration;
+use serde_json::json;
+
+/// Times the longest wait for a step that the job has had so far.
+const PATIENCE: f64 = 5.0;
+const SHORTEST_S: f64 = 30.0;
+/// For a job that still prints, that has said it is saving or evaluating, or that has done all its steps.
+const SHORTEST_EXCUSED_S: f64 = 600.0;
+const LEAST_STEPS: u64 = 5;
+const EXCUSES: [&str; 7] = ["sav", "checkpoint", "ckpt", "eval", "valid", "compil", "upload"];
+/// GPUs that wait for a peer spin at 100%.
+const ODD_BY_PCT: f64 = 50.0;
+const MOST_ODD_GPUS: usize = 8;
+
+/// When an attempt's steps and output arrived.
+#[derive(Clone, Default)]
+pub struct Pulse {
+    pub last_step_s: Option<f64>,
+    pub last_output_s: f64,
+    longest_wait_s: f64,
+    steps: u64,
+}
+
+impl Pulse {
+    pub fn step(&mut self, at_s: f64) {
+        let last_s = self.last_step_s.unwrap_or(at_s);
+        (self.longest_wait_s, self.last_step_s) =
+            (self.longest_wait_s.max(at_s - last_s), Some(at_s.max(last_s)));
+        self.steps += 1;
+    }
+}
+
+pub fn find(facts: &Facts<'_>) -> Vec<Finding> {
+    Vec::from_iter(hang(facts))
+}
+
+fn hang(facts: &Facts<'_>) -> Option<Finding> {
+    let result = facts.result;
+    let stepping = latest_of_each_member(facts.attempts)
+        .into_iter()
+        .filter_map(|attempt| Some((attempt, attempt.pulse.last_step_s?)));
+    let (attempt, last_step_s) = stepping.max_by(|a, b| a.1.total_cmp(&b.1))?;
+    // By the agent's own clock, so that a silent agent is not taken for a silent job.
+    let (pulse, waited_s) = (&attempt.pulse, attempt.last_s() - last_step_s);
+    let last_line = attempt.output.last_lines(1);
+    let is_excused = EXCUSES.iter().any(|word| last_line.to_lowercase().contains(word))
+        || attempt.last_s() - pulse.last_output_s < SHORTEST_S / 2.0
+        || result.steps.total.is_some_and(|total| result.steps.last >= Some(total));
+    let limit_s =
+        (PATIENCE * pulse.longest_wait_s).max(if is_excused { SHORTEST_EXCUSED_S } else { SHORTEST_S });
+    let has_succeeded = result.status == Status::Succeeded || attempt.exit_code() == Some(0);
+    if pulse.steps < LEAST_STEPS || waited_s <= limit_s || has_succeeded {
+        return None;
+    }
+
+    let recent = Vec::from_iter(
+        facts.gpus.iter().filter_map(|gpu| Some((gpu.result, gpu.digest.history.recent_utilization_pct?))),
+    );
+    let usual_pct = median(recent.iter().map(|(_, pct)| -pct).collect()).map(|pct| -pct);
+    let odd = Vec::from_iter(
+        recent
+            .iter()
+            .filter(|(_, pct)| usual_pct.is_some_and(|usual| (pct - usual).abs() > ODD_BY_PCT))
+            .take(MOST_ODD_GPUS),
+    );
+    let step = result.steps.last.map_or(String::new(), |step| format!(" after step {step}"));
+    let mut message = format!(
+        "no step came for {}{step}, where the longest wait had been {}",
+        duration(waited_s),
+        duration(pulse.longest_wait_s)
+    );
+    if let Some(((gpu, pct), usual)) = odd.first().zip(usual_pct) {
+        message += &format!("; {} on {} is {pct:.0}% busy and the others {usual:.0}%", gpu.uuid, gpu.node);
+    }
+    if !last_line.is_empty() {
+        message += &format!("; the last output was \"{last_line:.200}\"");
+    }
+    let odd_gpus = Vec::from_iter(
+        odd.iter()
+            .map(|(gpu, pct)| json!({"uuid": gpu.uuid, "node": gpu.node, "utilization_pct": pct.round()})),
+    );
+    let evidence = json!({"waited_s": waited_s, "limit_s": limit_s, "last_step": result.steps.last, "last_output": attempt.output.last_lines(5), "odd_gpus": odd_gpus});
+    let (subject, node) =
+        odd.first().map_or((&attempt.member, &attempt.source.node), |(gpu, _)| (&gpu.uuid, &gpu.node));
+    Some(Finding { cost: facts.cost(waited_s), ..Finding::new("hang", subject, message, evidence).on(node) })
+}

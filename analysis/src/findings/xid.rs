@@ -1,0 +1,25 @@
+//! What the driver's Xid codes mean, after NVIDIA's catalogue.
+
+pub fn meaning(code: Option<u64>) -> &'static str {
+    match code {
+        Some(13) => "a fault in a kernel, usually the job's own",
+        Some(31) => "a bad memory access, usually the job's own",
+        Some(32) => "a corrupted command stream, often from PCIe",
+        Some(43) => "the GPU stopped the job after a fault of the job's",
+        Some(45) => "a clean-up after an earlier error, or after the job was killed",
+        Some(48) => "an uncorrectable memory error",
+        Some(61 | 62) => "an internal microcontroller has halted",
+        Some(63) => "a faulty memory row is to be remapped at the next reset",
+        Some(64) => "a faulty memory row could not be remapped",
+        Some(74 | 144..=150) => "an NVLink error",
+        Some(79) => "the GPU has fallen off the bus",
+        Some(92) => "a high rate of corrected memory errors",
+        Some(94) => "an uncorrectable memory error that harmed only this job",
+        Some(95) => "an uncorrectable memory error that may have harmed every job on the GPU",
+        Some(109) => "a context switch timed out",
+        Some(119 | 120) => "the GPU's system processor failed or does not answer",
+        Some(140) => "an uncorrectable memory error that the driver could not handle",
+        Some(154) => "the GPU needs a reset or a reboot",
+        _ => "see NVIDIA's Xid catalogue",
+    }
+}

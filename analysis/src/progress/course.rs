@@ -1,0 +1,105 @@
+//! How the speed went over the run, for its chart and for what recurs in it.
+
+use super::interval::Interval;
+use super::voice::Voice;
+use crate::buckets::{Buckets, Spread};
+use crate::report::{Mark, MarkKind, Series};
+use crate::result::{Throughput, tidy};
+
+const MOST_MARKS: usize = 300;
+/// The rate of the moment is that of the last so many seconds.
+const RECENT_S: f64 = 30.0;
+
+#[derive(Default)]
+pub struct Course {
+    /// Over seconds from the start if the steps can be placed in time, else over steps.
+    pub rate: Option<Series>,
+    pub marks: Vec<Mark>,
+    pub recent_rate: Option<f64>,
+    pub stalls: Vec<Stall>,
+    /// From the first third of the steady window to the last, as a share.
+    pub drift: Option<f64>,
+    /// The step since which the loss has not been finite.
+    pub nan_since: Option<i64>,
+    pub total_steps: Option<i64>,
+}
+
+pub struct Stall {
+    pub step: i64,
+    pub seconds: f64,
+}
+
+/// `started_s` is given if the steps can be placed in time.
+pub fn of(voice: &Voice<'_>, headline: Option<&Throughput>, started_s: Option<f64>) -> Course {
+    let span = |interval: &Interval| match started_s {
+        Some(started_s) => Some((interval.at_s? - interval.wall_s? - started_s, interval.at_s? - started_s)),
+        None => Some((interval.from_count as f64, interval.to_count as f64)),
+    };
+    let seen = voice.tracks.last().map(|track| &track.seen);
+    let stalled = voice.steady.iter().filter(|interval| interval.stall_s > 0.0);
+    let mut course = Course {
+        marks: marks(voice, &span),
+        stalls: stalled
+            .map(|interval| Stall { step: interval.to_count, seconds: interval.stall_s })
+            .collect(),
+        drift: voice.drift,
+        nan_since: seen.and_then(|seen| seen.nan_since),
+        total_steps: seen.filter(|seen| !seen.has_epochs).and_then(|seen| seen.last.as_ref()?.total),
+        ..Course::default()
+    };
+    // The headline is a multiple of what the lines give.
+    let scaled = || {
+        let (slot, headline) = (voice.lead_slot()?, headline?);
+        Some((slot, headline, headline.steady? / voice.estimate(slot)?.rate))
+    };
+    let Some((slot, headline, scale)) = scaled() else {
+        return course;
+    };
+    let intervals = || voice.segments.iter().flat_map(|segment| segment.intervals);
+    let mut buckets = Buckets::<Spread, 512>::default();
+    for interval in intervals() {
+        if let Some((amount, (_, end))) = interval.amounts.get(slot).zip(span(interval)) {
+            let rate = scale * amount.work / amount.seconds;
+            let mut spread = Spread::of(rate, amount.seconds);
+            let (dip, peak) = interval.swing();
+            (spread.least, spread.most) = (rate as f32 * dip, rate as f32 * peak);
+            buckets.add(end, &spread);
+        }
+    }
+    let per = if headline.scope == "device" { " per device" } else { "" };
+    course.rate = Some(Series::new(
+        format!("Throughput, {}{per}", headline.unit),
+        buckets.iter().map(|(at, spread)| (at, *spread)),
+    ));
+
+    let (mut work, mut seconds) = (0.0, 0.0);
+    for amount in intervals().rev().filter_map(|interval| interval.amounts.get(slot)) {
+        (work, seconds) = (work + amount.work, seconds + amount.seconds);
+        if seconds >= RECENT_S {
+            break;
+        }
+    }
+    course.recent_rate = Some(tidy(scale * work / seconds)).filter(|rate| rate.is_finite());
+    course
+}
+
+fn marks(voice: &Voice<'_>, span: &impl Fn(&Interval) -> Option<(f64, f64)>) -> Vec<Mark> {
+    let (mut marks, mut ended) = (Vec::new(), None);
+    for segment in &voice.segments {
+        let began = span(&segment.intervals[0]).map(|(from, _)| from);
+        let warm = segment.intervals[..segment.warmup].last().and_then(span).map(|(_, to)| to);
+        marks.extend(ended.zip(began).map(|(from, to)| Mark::new(MarkKind::Restart, from, to)));
+        marks.extend(began.zip(warm).map(|(from, to)| Mark::new(MarkKind::Warmup, from, to)));
+        for interval in &segment.intervals[segment.warmup..] {
+            let lost = [(MarkKind::Stall, interval.stall_s), (MarkKind::Pause, interval.pause_s)];
+            let kind =
+                lost.into_iter().find(|(_, seconds)| *seconds > 0.0 && *seconds > interval.spent_s() / 100.0);
+            marks.extend(kind.zip(span(interval)).map(|((kind, _), (from, to))| Mark::new(kind, from, to)));
+        }
+        ended = span(segment.last()).map(|(_, to)| to);
+    }
+    // Restarts and warm-ups first, and then the longest.
+    marks.sort_by(|a, b| a.kind.cmp(&b.kind).then((b.to - b.from).total_cmp(&(a.to - a.from))));
+    marks.truncate(MOST_MARKS);
+    marks
+}

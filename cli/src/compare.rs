@@ -1,0 +1,84 @@
+//! `trainmeter compare`
+
+use crate::results::ResultsFlags;
+use crate::{Exit, print};
+use anyhow::Result;
+use trainmeter_agent::cli;
+use trainmeter_analysis::compare::{self, Rules, Selector, Verdict, render};
+use trainmeter_analysis::summary::pretty_json;
+use trainmeter_collector::library::{self, Question};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Markdown,
+    Junit,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "It exits with 0 for a pass, 3 if it is inconclusive, and 4 for a regression.")]
+pub struct Compare {
+    /// Ids with commas between them, or a selection such as name=bert,last=5 or branch=main
+    #[arg(value_name = "BASELINE")]
+    first: Selector,
+    /// The same. With --min it may stand alone, with no baseline
+    #[arg(value_name = "CANDIDATE")]
+    second: Option<Selector>,
+    /// How much worse still passes
+    #[arg(long, value_name = "PERCENT", default_value = "5%", value_parser = compare::tolerance)]
+    tolerance: f64,
+    /// The least throughput that passes
+    #[arg(long, value_name = "RATE", value_parser = rate)]
+    min: Option<f64>,
+    /// Such as samples/s [default: the baseline's headline]
+    #[arg(long)]
+    unit: Option<String>,
+    /// Also judge this metric; may be repeated
+    #[arg(long, value_name = "NAME[:higher|lower]", value_parser = metric)]
+    metric: Vec<(String, Option<bool>)>,
+    #[arg(long, value_enum, default_value = "text")]
+    format: Format,
+    /// The same as --format json
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+    #[command(flatten)]
+    results: ResultsFlags,
+}
+
+fn rate(text: &str) -> Result<f64, String> {
+    let rate = text.replace('_', "").parse::<f64>().ok().filter(|rate| rate.is_finite() && *rate > 0.0);
+    rate.ok_or_else(|| "expected a number above zero; --unit gives its unit".into())
+}
+
+fn metric(text: &str) -> Result<(String, Option<bool>), String> {
+    Ok(match text.rsplit_once(':') {
+        Some((name, direction @ ("higher" | "lower"))) => (name.into(), Some(direction == "higher")),
+        _ => (text.into(), None),
+    })
+}
+
+impl Compare {
+    pub async fn run(self) -> Result<()> {
+        let (baseline, candidate) = match self.second {
+            Some(second) => (Some(self.first), second),
+            None if self.min.is_some() && self.metric.is_empty() => (None, self.first),
+            None => cli::refuse("give a baseline and a candidate, or a candidate and --min"),
+        };
+        let rules = Rules { tolerance: self.tolerance, unit: self.unit, min: self.min, metrics: self.metric };
+        let question = Question { baseline, candidate, rules };
+        let comparison =
+            library::compare(&*self.results.open().await?, &question, &Default::default()).await?;
+        print(&match if self.json { Format::Json } else { self.format } {
+            Format::Text => render::text(&comparison),
+            Format::Json => pretty_json(&comparison),
+            Format::Markdown => render::markdown(&comparison),
+            Format::Junit => render::junit(&comparison),
+        })?;
+        match comparison.verdict {
+            Verdict::Pass => Ok(()),
+            Verdict::Inconclusive => anyhow::bail!(Exit(3)),
+            Verdict::Regression => anyhow::bail!(Exit(4)),
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! `trainmeter watch`
+
+use crate::print;
+use crate::read::{print_result, run_id};
+use crate::results::ResultsFlags;
+use anyhow::{Context, Result};
+use std::io::IsTerminal;
+use std::time::Duration;
+use trainmeter_agent::{cli, user};
+use trainmeter_analysis::result::Status;
+use trainmeter_analysis::watch;
+
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
+
+#[derive(clap::Args)]
+pub struct Watch {
+    /// The run, as `list` names it [default: the latest that is running]
+    #[arg(value_parser = run_id)]
+    id: Option<String>,
+    /// Time between updates
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = cli::duration)]
+    interval: Duration,
+    /// Print the whole result on one line, whenever it has changed
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    results: ResultsFlags,
+}
+
+impl Watch {
+    pub async fn run(self) -> Result<()> {
+        let results = self.results.open().await?;
+        let id = match self.id {
+            Some(id) => id,
+            None => {
+                let latest = results.running().await?.into_iter().max_by_key(|run| run.started_at.clone());
+                latest
+                    .with_context(|| format!("nothing is running in {results}; name a run to wait for it"))?
+                    .id
+            }
+        };
+        let (redraws, mut shown) = (std::io::stdout().is_terminal() && !self.json, None);
+        loop {
+            let (frame, is_data) = match results.look_up(&id).await {
+                Ok(Some(run)) if self.json && run.status != Status::Running => {
+                    return print(&format!("{}\n", serde_json::to_string(&run)?));
+                }
+                Ok(Some(run)) if run.status != Status::Running => {
+                    print(if redraws { CLEAR_SCREEN } else { "" })?;
+                    return print_result(&run, Some(&results.locate(&id)), false);
+                }
+                Ok(Some(run)) => {
+                    (if self.json { serde_json::to_string(&run)? } else { watch::frame(&run) }, true)
+                }
+                Ok(None) => (format!("waiting for the run {id} to appear in {results}"), false),
+                Err(error) if shown.is_none() => return Err(error),
+                Err(error) => (format!("warning: {error:#}"), false),
+            };
+            if shown.replace(frame.clone()).is_none_or(|before| before != frame) {
+                match is_data {
+                    // Unlike `print`, this ends when the reader has gone.
+                    true => {
+                        let text = format!("{}{frame}\n", if redraws { CLEAR_SCREEN } else { "" });
+                        if std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes()).is_err() {
+                            return Ok(());
+                        }
+                    }
+                    false => user::say(&frame),
+                }
+            }
+            tokio::time::sleep(self.interval).await;
+        }
+    }
+}

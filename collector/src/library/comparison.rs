@@ -1,0 +1,62 @@
+//! Finds the runs that a comparison is asked of.
+
+use super::Library;
+use crate::access::{Caller, Refusal};
+use trainmeter_analysis::compare::{Comparison, Rules, Selector, Side};
+
+const MOST_RUNS_OF_A_SIDE: usize = 200;
+
+pub struct Question {
+    pub baseline: Option<Selector>,
+    pub candidate: Selector,
+    pub rules: Rules,
+}
+
+async fn load(
+    library: &dyn Library,
+    selector: &Selector,
+    ids: &[String],
+    caller: &Caller,
+) -> Result<Vec<Side>, Refusal> {
+    if ids.len() > MOST_RUNS_OF_A_SIDE {
+        return Err(Refusal::Invalid(format!(
+            "{} matches {} runs; narrow it, as with last=10",
+            selector.text,
+            ids.len()
+        )));
+    }
+    let mut sides = Vec::new();
+    for id in ids {
+        library.check_reader(id, caller).await?;
+        let view =
+            library.view(id).await?.ok_or_else(|| Refusal::NotFound(format!("there is no run {id}")))?;
+        sides.push(Side { result: view.result, setup: view.details.setup });
+    }
+    Ok(sides)
+}
+
+pub async fn compare(
+    library: &dyn Library,
+    question: &Question,
+    caller: &Caller,
+) -> Result<Comparison, Refusal> {
+    let Question { baseline, candidate, rules } = question;
+    let needs_list = baseline.iter().chain([candidate]).any(|selector| selector.ids.is_empty());
+    let mut runs = if needs_list { library.list().await?.runs } else { Vec::new() };
+    runs.retain(|run| caller.may_use(run.namespace.as_deref()));
+    let ids = candidate.candidates(&runs);
+    if ids.is_empty() {
+        return Err(Refusal::NotFound(format!("no run matches {}", candidate.text)));
+    }
+    let after = load(library, candidate, &ids, caller).await?;
+    let before = match baseline {
+        Some(baseline) => load(library, baseline, &baseline.baselines(&runs, &ids), caller).await?,
+        None => Vec::new(),
+    };
+    let mut comparison =
+        trainmeter_analysis::compare::compare(&before, &after, rules).map_err(Refusal::Invalid)?;
+    if let Some(baseline) = baseline.as_ref().filter(|_| before.is_empty()) {
+        comparison.notes.push(format!("there is no baseline: no other good run matches {}", baseline.text));
+    }
+    Ok(comparison)
+}

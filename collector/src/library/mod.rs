@@ -1,0 +1,86 @@
+//! Runs as their readers see them, whether in a store or behind another collector.
+
+mod comparison;
+mod stored;
+
+pub use comparison::{Question, compare};
+
+use crate::access::{Caller, Refusal};
+use crate::catalog::Catalog;
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use serde::{Deserialize, Serialize};
+use trainmeter_analysis::RunResult;
+use trainmeter_analysis::report::Details;
+
+/// All that a report is made from.
+#[derive(Serialize, Deserialize)]
+pub struct View {
+    pub result: RunResult,
+    pub details: Details,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Listed {
+    pub path: String,
+    pub size_bytes: u64,
+}
+
+pub struct Download {
+    pub size_bytes: u64,
+    pub pieces: BoxStream<'static, Result<Bytes>>,
+}
+
+/// `None` means that there is no such run or file.
+#[tonic::async_trait]
+pub trait Library: std::fmt::Display + Send + Sync {
+    async fn list(&self) -> Result<Catalog>;
+
+    /// Writes nothing.
+    async fn look_up(&self, id: &str) -> Result<Option<RunResult>>;
+
+    /// It may first write the files of a run that has ended.
+    async fn show(&self, id: &str) -> Result<RunResult> {
+        self.look_up(id).await?.with_context(|| no_run(self, id))
+    }
+
+    async fn running(&self) -> Result<Vec<RunResult>> {
+        let mut runs = Vec::new();
+        for brief in self
+            .list()
+            .await?
+            .runs
+            .iter()
+            .filter(|run| run.status == trainmeter_analysis::result::Status::Running)
+        {
+            runs.extend(self.look_up(&brief.id).await?);
+        }
+        Ok(runs)
+    }
+
+    async fn view(&self, id: &str) -> Result<Option<View>>;
+
+    async fn files(&self, id: &str) -> Result<Option<Vec<Listed>>>;
+
+    async fn file(&self, id: &str, path: &str) -> Result<Option<Download>>;
+
+    /// Keeps a JSON object with a run, whose metrics it joins.
+    async fn attach(
+        &self,
+        id: &str,
+        name: &str,
+        content: Vec<u8>,
+        caller: &Caller,
+    ) -> Result<RunResult, Refusal>;
+
+    /// Another namespace's run looks like none.
+    async fn check_reader(&self, id: &str, caller: &Caller) -> Result<(), Refusal>;
+
+    /// Where a person finds the run's files, or how.
+    fn locate(&self, id: &str) -> String;
+}
+
+pub fn no_run(library: &(impl Library + ?Sized), id: &str) -> String {
+    format!("there is no run {id} in {library}; `trainmeter list` shows what there is")
+}

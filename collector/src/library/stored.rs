@@ -1,0 +1,169 @@
+//! The runs of a collector's own store.
+
+use super::{Download, Library, Listed, View};
+use crate::access::{self, Caller, Refusal};
+use crate::catalog::{self, Catalog, Stored};
+use crate::derive;
+use crate::folder::Folder;
+use crate::index::{self, Written};
+use crate::ingest::Collector;
+use crate::records::Listing;
+use crate::store::layout;
+use anyhow::Result;
+use futures::{StreamExt, stream};
+use trainmeter_analysis::result::Status;
+use trainmeter_analysis::{Brief, RunResult};
+
+const READS_AT_ONCE: usize = 8;
+/// Past this, reading a run from its start takes longer than its written result is old.
+const LARGE_RUN_BYTES: u64 = 8 << 20;
+
+impl Collector {
+    /// Of a run that has not ended.
+    async fn live(&self, id: &str, needs_details: bool) -> Result<Option<View>> {
+        let written = match catalog::stored(&self.store, id).await? {
+            Some(Stored::Ours(result)) if result.status == Status::Running => Some(*result),
+            None | Some(Stored::Foreign) => None,
+            Some(_) => return Ok(None),
+        };
+        let (listing, now) = (Listing::of(&self.store, id).await?, crate::now(self.lease_in_force()));
+        if listing.is_empty() {
+            return Ok(None);
+        }
+        let is_fresh = |result: &RunResult| {
+            let heard =
+                result.live.as_ref().and_then(|live| live.heard_at.as_ref()?.parse::<jiff::Timestamp>().ok());
+            heard.is_some_and(|heard| {
+                now.unix_s - (heard.as_second() as f64) < self.settings.lease.as_secs_f64()
+            })
+        };
+        let is_costly =
+            !needs_details && !self.lives.has(id) && listing.0.values().sum::<u64>() > LARGE_RUN_BYTES;
+        if let Some(result) = written.filter(|result| is_costly && is_fresh(result)) {
+            return Ok(Some(View { result, details: Default::default() }));
+        }
+        let (run, _) = self.lives.look(&self.store, id, listing, now).await?;
+        Ok(Some(View { result: run.result, details: run.details })
+            .filter(|view| view.result.status == Status::Running))
+    }
+}
+
+#[tonic::async_trait]
+impl Library for Collector {
+    async fn list(&self) -> Result<Catalog> {
+        let settle = |(id, written): (String, Written)| async move {
+            let found = match written {
+                Written::Ours(brief, false) => Ok(Some(*brief)),
+                Written::Foreign => return (id, None),
+                _ => self.look_up(&id).await.map(|result| result.as_ref().map(Brief::of)),
+            };
+            (id, Some(found))
+        };
+        let mut found =
+            stream::iter(index::read(&self.store, false).await?).map(settle).buffered(READS_AT_ONCE);
+        let mut catalog = Catalog::default();
+        while let Some((id, found)) = found.next().await {
+            match found {
+                Some(Ok(brief)) => catalog.runs.extend(brief),
+                Some(Err(error)) => catalog.unreadable.push((id, error)),
+                None => catalog.foreign.push(id),
+            }
+        }
+        catalog::oldest_first(&mut catalog.runs);
+        Ok(catalog)
+    }
+
+    async fn look_up(&self, id: &str) -> Result<Option<RunResult>> {
+        match self.live(id, false).await? {
+            Some(view) => Ok(Some(view.result)),
+            None => catalog::look_up(&self.store, id, self.lease_in_force()).await,
+        }
+    }
+
+    async fn show(&self, id: &str) -> Result<RunResult> {
+        match self.live(id, false).await {
+            Ok(Some(view)) => Ok(view.result),
+            _ => catalog::show(&self.store, id, self.lease_in_force()).await,
+        }
+    }
+
+    async fn running(&self) -> Result<Vec<RunResult>> {
+        let mut ids = self.store.files(layout::OPEN_RUNS).await?;
+        ids.retain(|id| trainmeter_proto::names::check_run_id(id).is_ok());
+        let views =
+            stream::iter(ids).map(|id| async move { self.live(&id, false).await }).buffered(READS_AT_ONCE);
+        // One damaged run hides no other.
+        Ok(views.filter_map(async |view| Some(view.ok()??.result)).collect().await)
+    }
+
+    async fn view(&self, id: &str) -> Result<Option<View>> {
+        if let Some(view) = self.live(id, true).await? {
+            return Ok(Some(view));
+        }
+        let (store, lease) = (&self.store, self.lease_in_force());
+        let Some(result) = catalog::look_up(store, id, lease).await? else {
+            return Ok(None);
+        };
+        let is_current = Folder::open(store, id).await?.is_derived(layout::DETAILS)
+            && !derive::is_behind(store, id).await?;
+        let file = if is_current { store.get(&format!("{id}/{}", layout::DETAILS)).await? } else { None };
+        let details = match file.and_then(|file| serde_json::from_slice(&file).ok()) {
+            Some(details) => details,
+            None => {
+                derive::look(store, id, Listing::of(store, id).await?, crate::now(std::time::Duration::ZERO))
+                    .await?
+                    .details
+            }
+        };
+        Ok(Some(View { result, details }))
+    }
+
+    async fn files(&self, id: &str) -> Result<Option<Vec<Listed>>> {
+        if self.store.sizes(id).await?.is_empty() {
+            return Ok(None);
+        }
+        self.show(id).await?;
+        Ok(Some(
+            self.store
+                .sizes(id)
+                .await?
+                .into_iter()
+                .map(|(path, size_bytes)| Listed { path, size_bytes })
+                .collect(),
+        ))
+    }
+
+    async fn file(&self, id: &str, path: &str) -> Result<Option<Download>> {
+        // Anything else could lead out of the run's folder.
+        let is_plain = !path.is_empty()
+            && object_store::path::Path::parse(path).is_ok_and(|parsed| parsed.as_ref() == path);
+        let path = format!("{id}/{path}");
+        let size = if is_plain { self.store.size(&path).await? } else { None };
+        Ok(size
+            .map(|size_bytes| Download { size_bytes, pieces: self.store.pieces(path, size_bytes).boxed() }))
+    }
+
+    async fn attach(
+        &self,
+        id: &str,
+        name: &str,
+        content: Vec<u8>,
+        caller: &Caller,
+    ) -> Result<RunResult, Refusal> {
+        self.add_file(id, name, content, caller).await
+    }
+
+    async fn check_reader(&self, id: &str, caller: &Caller) -> Result<(), Refusal> {
+        access::check_reader(&self.store, id, caller).await
+    }
+
+    fn locate(&self, id: &str) -> String {
+        self.store.locate(id)
+    }
+}
+
+impl std::fmt::Display for Collector {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.store.fmt(formatter)
+    }
+}

@@ -1,0 +1,133 @@
+//! Results as JSON, for those who may read them.
+
+use super::{Filter, Site};
+use crate::access::{Caller, Refusal};
+use crate::library::{self, Question, View};
+use axum::body::{Body, Bytes};
+use axum::extract::{Path, Query, State};
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use serde::Deserialize;
+use trainmeter_analysis::Brief;
+use trainmeter_analysis::compare::{DEFAULT_TOLERANCE, Rules};
+use trainmeter_analysis::summary::pretty_json;
+
+type Answer = Result<Response, Refusal>;
+
+fn json(value: &impl serde::Serialize) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], pretty_json(value)).into_response()
+}
+
+fn found<T>(id: &str, answer: Option<T>) -> Result<T, Refusal> {
+    answer.ok_or_else(|| Refusal::NotFound(format!("there is no run {id}")))
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let challenge =
+            matches!(self, Self::Unauthenticated(_)).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        (self.status(), challenge, json(&serde_json::json!({"error": self.to_string()}))).into_response()
+    }
+}
+
+impl Site {
+    pub(super) async fn runs(&self, filter: &Filter, caller: &Caller) -> Result<Vec<Brief>, Refusal> {
+        let mut runs = self.library.list().await?.runs;
+        runs.retain(|run| caller.may_use(run.namespace.as_deref()));
+        filter.apply(&mut runs).map_err(Refusal::Invalid)?;
+        Ok(runs)
+    }
+
+    pub(super) async fn view(&self, id: &str, caller: &Caller) -> Result<View, Refusal> {
+        self.library.check_reader(id, caller).await?;
+        found(id, self.library.view(id).await?)
+    }
+}
+
+pub async fn list(State(site): State<Site>, caller: Caller, Query(filter): Query<Filter>) -> Answer {
+    Ok(json(&site.runs(&filter, &caller).await?))
+}
+
+pub async fn show(State(site): State<Site>, caller: Caller, Path(id): Path<String>) -> Answer {
+    site.library.check_reader(&id, &caller).await?;
+    Ok(json(&found(&id, site.library.look_up(&id).await?)?))
+}
+
+pub async fn view(State(site): State<Site>, caller: Caller, Path(id): Path<String>) -> Answer {
+    Ok(json(&site.view(&id, &caller).await?))
+}
+
+pub async fn list_files(State(site): State<Site>, caller: Caller, Path(id): Path<String>) -> Answer {
+    site.library.check_reader(&id, &caller).await?;
+    Ok(json(&found(&id, site.library.files(&id).await?)?))
+}
+
+/// Always as a download, since a job can write anything.
+pub async fn file(
+    State(site): State<Site>,
+    caller: Caller,
+    Path((id, path)): Path<(String, String)>,
+) -> Answer {
+    site.library.check_reader(&id, &caller).await?;
+    let file = site
+        .library
+        .file(&id, &path)
+        .await?
+        .ok_or_else(|| Refusal::NotFound(format!("{id} has no file {path}")))?;
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream".into()),
+        (header::CONTENT_DISPOSITION, "attachment".into()),
+        (header::CONTENT_LENGTH, file.size_bytes.to_string()),
+    ];
+    Ok((headers, Body::from_stream(file.pieces)).into_response())
+}
+
+pub async fn attach(
+    State(site): State<Site>,
+    caller: Caller,
+    Path((id, name)): Path<(String, String)>,
+    content: Bytes,
+) -> Answer {
+    Ok(json(&site.library.attach(&id, &name, content.into(), &caller).await?))
+}
+
+/// As a form sends it, with empty fields.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Asked {
+    pub baseline: String,
+    pub candidate: String,
+    /// In percent.
+    pub tolerance: String,
+    pub unit: String,
+}
+
+impl Asked {
+    pub fn question(&self) -> Result<Question, Refusal> {
+        let read = || {
+            let tolerance = match self.tolerance.trim().trim_end_matches('%') {
+                "" => DEFAULT_TOLERANCE,
+                percent => trainmeter_analysis::compare::tolerance(&format!("{percent}%"))?,
+            };
+            let rules = Rules {
+                tolerance,
+                unit: Some(self.unit.clone()).filter(|unit| !unit.is_empty()),
+                ..Rules::default()
+            };
+            Ok(Question { baseline: Some(self.baseline.parse()?), candidate: self.candidate.parse()?, rules })
+        };
+        read().map_err(Refusal::Invalid)
+    }
+}
+
+pub async fn comparison(State(site): State<Site>, caller: Caller, Query(asked): Query<Asked>) -> Answer {
+    Ok(json(&library::compare(&*site.library, &asked.question()?, &caller).await?))
+}
+
+pub async fn ca(State(site): State<Site>) -> Result<String, Refusal> {
+    let text = site
+        .ca_file
+        .and_then(|file| std::fs::read_to_string(file).ok())
+        .filter(|text| !text.contains("PRIVATE KEY"));
+    text.ok_or_else(|| Refusal::NotFound("the collector has no --tls-ca to give".into()))
+}

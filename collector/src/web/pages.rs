@@ -1,0 +1,269 @@
+//! The pages: all runs, one run, the trend of a name, and a comparison.
+
+use super::api::Asked;
+use super::login::Visitor;
+use super::{Filter, Site};
+use crate::access::Refusal;
+use crate::library::{self, View};
+use axum::extract::{Path, Query, State};
+use axum::response::{Html, IntoResponse, Response};
+use maud::{Markup, html};
+use serde::Deserialize;
+use trainmeter_analysis::Brief;
+use trainmeter_analysis::compare::Comparison;
+use trainmeter_analysis::report::chart::{Axis, Chart};
+use trainmeter_analysis::report::{self, Series};
+use trainmeter_analysis::result::Status;
+use trainmeter_analysis::summary::{self, duration};
+
+const ROWS_IN_A_PAGE: usize = 100;
+const MOST_IN_A_TREND: usize = 500;
+const MOST_FILES: usize = 200;
+
+pub fn document(title: &str, body: Markup) -> Response {
+    Html(report::page(title, "; script-src 'self'; connect-src 'self'; form-action 'self'", body))
+        .into_response()
+}
+
+/// While `is_live`, the script fetches `content` again. What is in `controls` is left as the reader has it.
+fn page(site: &Site, title: &str, controls: Markup, content: Markup, is_live: bool) -> Response {
+    let body = html! {
+        nav {
+            a href="/" { strong { "trainmeter" } } a href="/" { "Runs" } a href="/compare" { "Compare" }
+            span #stale .failed hidden { "Out of date: the server does not answer" }
+            @if !site.gate.0.is_empty() { form method="post" action="/logout" { button { "Log out" } } }
+        }
+        main { (controls) div #content data-live[is_live] { (content) } }
+        script src="/live.js" {}
+    };
+    document(title, body)
+}
+
+pub fn refused(site: &Site, refusal: &Refusal) -> Response {
+    (refusal.status(), page(site, "Error", html! {}, html! { p.failed { (refusal) } }, false)).into_response()
+}
+
+fn link(path: &str, query: &[(&str, &str)]) -> String {
+    let given = query.iter().filter(|(_, value)| !value.is_empty());
+    format!("{path}?{}", url::form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish())
+}
+
+fn table(runs: &[Brief], heading: impl Fn(&str, &str) -> Markup) -> Markup {
+    html! {
+        div.wide { table {
+            tr {
+                th { (heading("Run", "id")) } th { (heading("Status", "status")) } th { (heading("Started, UTC", "started")) }
+                th.number { (heading("Duration", "duration")) } th.number { (heading("GPUs", "gpus")) } th.number { (heading("Throughput", "throughput")) }
+                th { "Findings" }
+            }
+            @for run in runs {
+                tr {
+                    td {
+                        a.whole href={ "/runs/" (run.id) } { (run.id) } br;
+                        @for (key, value) in run.labels.iter().take(6) { span.hint { (format!("{key:.30}={value:.40} ")) } }
+                    }
+                    td class={ "whole " (run.status) } { (run.status) }
+                    td.whole { (run.started_at.as_deref().map_or("–".into(), |at| format!("{:.16}", at.replace('T', " ")))) }
+                    td.number { (run.duration_s.map_or("–".into(), duration)) }
+                    td.number { @if run.gpu_count > 0 { (run.gpu_count) } @else { "–" } }
+                    td.number { (run.throughput.first().and_then(summary::rate).unwrap_or("–".into())) }
+                    td { @for kind in &run.finding_kinds { span.kind.whole { (kind) } " " } }
+                }
+            }
+        } }
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Paging {
+    #[serde(default)]
+    skip: usize,
+}
+
+pub async fn runs(
+    State(site): State<Site>,
+    Visitor(caller): Visitor,
+    Query(mut filter): Query<Filter>,
+    Query(Paging { skip }): Query<Paging>,
+) -> Response {
+    if filter.sort.is_empty() {
+        filter.sort = "-started".into();
+    }
+    let runs = match site.runs(&filter, &caller).await {
+        Ok(runs) => runs,
+        Err(refusal) => return refused(&site, &refusal),
+    };
+    let address = |sort: &str, skip: &str| {
+        link(
+            "/",
+            &[
+                ("q", &filter.q),
+                ("name", &filter.name),
+                ("status", &filter.status),
+                ("sort", sort),
+                ("skip", skip),
+            ],
+        )
+    };
+    let heading = |title: &str, key: &str| {
+        let (next, arrow) = match filter.sort.strip_suffix(key) {
+            Some("-") => (key.to_owned(), " ↓"),
+            Some("") => (format!("-{key}"), " ↑"),
+            _ => (format!("-{key}"), ""),
+        };
+        html! { a.whole href=(address(&next, "")) { (title) (arrow) } }
+    };
+    let controls = html! {
+        h1 { "Runs" }
+        form {
+            input type="search" name="q" value=(filter.q) placeholder="A name, an id, label=value, a GPU or a finding" aria-label="Search";
+            select name="status" aria-label="Status" {
+                option value="" { "Any status" }
+                @for status in ["running", "succeeded", "failed", "preempted", "lost", "unknown"] { option selected[filter.status == status] { (status) } }
+            }
+            input type="hidden" name="sort" value=(filter.sort);
+            button { "Filter" }
+        }
+    };
+    let shown = &runs[skip.min(runs.len())..skip.saturating_add(ROWS_IN_A_PAGE).min(runs.len())];
+    let content = html! {
+        @if shown.is_empty() { p.hint { "There is no such run yet." } } @else {
+            (table(shown, heading))
+            p.hint {
+                (skip + 1) " to " (skip + shown.len()) " of " (runs.len())
+                @if skip > 0 { " · " a href=(address(&filter.sort, &skip.saturating_sub(ROWS_IN_A_PAGE).to_string())) { "Previous" } }
+                @if skip + shown.len() < runs.len() { " · " a href=(address(&filter.sort, &(skip + shown.len()).to_string())) { "Next" } }
+            }
+        }
+    };
+    page(
+        &site,
+        "Runs",
+        controls,
+        content,
+        runs.len() < 10 * ROWS_IN_A_PAGE || shown.iter().any(|run| run.status == Status::Running),
+    )
+}
+
+pub async fn run(State(site): State<Site>, Visitor(caller): Visitor, Path(id): Path<String>) -> Response {
+    let View { result, details } = match site.view(&id, &caller).await {
+        Ok(view) => view,
+        Err(refusal) => return refused(&site, &refusal),
+    };
+    let is_running = result.status == Status::Running;
+    let mut files = if is_running {
+        Vec::new()
+    } else {
+        site.library.files(&id).await.ok().flatten().unwrap_or_default()
+    };
+    files.retain(|file| !file.path.starts_with("records/"));
+    let address = |path: &str| {
+        String::from_iter(path.split('/').map(|part| {
+            format!(
+                "/{}",
+                String::from_iter(url::form_urlencoded::byte_serialize(part.as_bytes())).replace('+', "%20")
+            )
+        }))
+    };
+    let content = html! {
+        p.links {
+            a href=(link("/trend", &[("name", &result.name)])) { "Trend" } " · "
+            a href=(link("/compare", &[("baseline", &format!("name={},last=5", result.name)), ("candidate", &id)])) { "Compare" } " · "
+            a href={ "/api/v1/runs/" (id) } { "JSON" }
+        }
+        (report::body(&result, &details))
+        @if !files.is_empty() {
+            section #files {
+                h2 { "Files" }
+                table {
+                    @for file in files.iter().take(MOST_FILES) {
+                        tr { td { a href={ "/api/v1/runs/" (id) "/files" (address(&file.path)) } { (file.path) } } td.number { (summary::number(file.size_bytes as f64 / 1e3)) " kB" } }
+                    }
+                }
+                @if files.len() > MOST_FILES { p.hint { (files.len() - MOST_FILES) " more are left out; " code { "trainmeter download " (id) } " fetches all." } }
+            }
+        }
+    };
+    page(&site, &id, html! {}, content, is_running)
+}
+
+pub async fn trend(
+    State(site): State<Site>,
+    Visitor(caller): Visitor,
+    Query(filter): Query<Filter>,
+) -> Response {
+    let mut runs = match site.runs(&Filter { sort: String::new(), ..filter.clone() }, &caller).await {
+        Ok(runs) => runs,
+        Err(refusal) => return refused(&site, &refusal),
+    };
+    runs.drain(..runs.len().saturating_sub(MOST_IN_A_TREND));
+    let good = Vec::from_iter(runs.iter().filter(|run| run.is_good()));
+    let series = good.iter().rev().find_map(|run| run.throughput.first()).map(|latest| {
+        let alike = good.iter().filter_map(|run| {
+            run.throughput.iter().find(|entry| (&entry.unit, &entry.scope) == (&latest.unit, &latest.scope))
+        });
+        let figures =
+            alike.filter_map(|entry| entry.rate().map(|rate| (rate, entry.ci95.unwrap_or([rate; 2]))));
+        let points = figures
+            .zip(1..)
+            .map(|((rate, [low, high]), number)| [f64::from(number), low, rate, high])
+            .collect();
+        Series { title: format!("Throughput, {} ({})", latest.unit, latest.scope), points }
+    });
+    let selection = |last: usize| format!("name={},last={last}", filter.name);
+    let controls = html! {
+        h1 { "Trend of " (format!("{:.200}", filter.name)) }
+        form { input type="hidden" name="name" value=(filter.name); input type="search" name="q" value=(filter.q) placeholder="label=value" aria-label="Search"; button { "Filter" } }
+    };
+    runs.reverse();
+    let content = html! {
+        @if let Some(series) = &series {
+            (Chart { series, marks: &[], axis: Axis::Count("run, oldest first"), span: (0.5, series.points.len() as f64 + 0.5), height: 260 }.render())
+            p.hint {
+                "The runs that ended well, with their 95% intervals. "
+                a href=(link("/compare", &[("baseline", &selection(5)), ("candidate", &selection(1))])) { "Compare the latest with the five before it" }
+            }
+        } @else { p.hint { "No run of this name has ended well with a throughput." } }
+        (table(&runs, |title, _| html! { (title) }))
+    };
+    page(&site, "Trend", controls, content, false)
+}
+
+fn verdict(comparison: &Comparison) -> Markup {
+    let ids = |ids: &[String]| html! { @for id in ids { a href={ "/runs/" (id) } { (id) } br; } };
+    html! {
+        h2 class=(comparison.verdict) { (comparison.verdict.to_string().to_uppercase()) }
+        table { @for check in &comparison.checks { tr { th { (check.name) } td class={ "whole " (check.verdict_word()) } { (check.verdict_word()) } td { (check.message) } } } }
+        @for note in &comparison.notes { p.hint { "Note: " (note) "." } }
+        h2 { "What differs" }
+        table {
+            tr { th {} th { "Baseline" } th { "Candidate" } }
+            tr { th { "runs" } td { (ids(&comparison.baseline)) } td { (ids(&comparison.candidate)) } }
+            @for difference in &comparison.differences { tr { th { (difference.what) } @for side in difference.sides() { td { (side) } } } }
+        }
+    }
+}
+
+pub async fn comparison(
+    State(site): State<Site>,
+    Visitor(caller): Visitor,
+    Query(asked): Query<Asked>,
+) -> Response {
+    let controls = html! {
+        h1 { "Compare" }
+        form {
+            input name="baseline" value=(asked.baseline) placeholder="Baseline" aria-label="Baseline" required;
+            input name="candidate" value=(asked.candidate) placeholder="Candidate" aria-label="Candidate" required;
+            input.short name="tolerance" value=(asked.tolerance) placeholder="Tolerance: 5%" aria-label="Tolerance in percent";
+            input.short name="unit" value=(asked.unit) placeholder="Unit" aria-label="Unit";
+            button { "Compare" }
+        }
+        p.hint { "Each side is a run's id, or a selection such as " code { "name=bert,last=5" } " or " code { "branch=main" } "." }
+    };
+    let content = match async { library::compare(&*site.library, &asked.question()?, &caller).await }.await {
+        _ if asked.candidate.is_empty() => html! {},
+        Ok(comparison) => verdict(&comparison),
+        Err(refusal) => html! { p.failed { (refusal) } },
+    };
+    page(&site, "Compare", controls, content, false)
+}
