@@ -1,6 +1,6 @@
 //! A series of any length in a few buckets, which widen as it grows.
 
-const FIRST_WIDTH_S: f64 = 0.25;
+const FIRST_WIDTH_S: f64 = 1.0 / 64.0;
 
 pub trait Merge: Clone + Default {
     fn merge(&mut self, other: &Self);
@@ -82,6 +82,13 @@ impl<T: Merge, const MOST: usize> Buckets<T, MOST> {
             self.buckets.resize(position + 1, T::default());
         }
         self.buckets[position].merge(value);
+    }
+
+    /// So that each bucket has a reading of everything that is read this often.
+    pub fn widen_to(&mut self, width_s: f64) {
+        while self.width_s < width_s.min(1e9) {
+            self.widen();
+        }
     }
 
     fn widen(&mut self) {

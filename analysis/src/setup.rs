@@ -45,7 +45,7 @@ pub(crate) fn of(result: &RunResult, attempts: &[Attempt]) -> Setup {
             add(
                 thing,
                 value.and_then(|value| {
-                    value.as_str().map(str::to_owned).or(Some(value.as_f64()?.to_string()))
+                    value.as_str().map(str::to_owned).or(value.as_f64().map(|figure| figure.to_string()))
                 }),
             );
         }

@@ -13,7 +13,9 @@ pub fn pretty_json(value: &impl Serialize) -> String {
 
 /// Four significant digits or the whole part, with thousands separated.
 pub fn number(value: f64) -> String {
-    let decimals = if value == 0.0 { 0.0 } else { (3.0 - value.abs().log10().floor()).clamp(0.0, 9.0) };
+    // What rounds up to a power of ten has a digit more.
+    let decimals =
+        if value == 0.0 { 0.0 } else { (3.0 - (1.00005 * value.abs()).log10().floor()).clamp(0.0, 9.0) };
     let text = format!("{value:.*}", decimals as usize);
     let (sign, digits) = text.split_at(usize::from(value < 0.0));
     let (whole, fraction) = digits.split_at(digits.find('.').unwrap_or(digits.len()));
@@ -278,6 +280,6 @@ mod tests {
     #[test]
     fn numbers_read_at_a_glance() {
         let shown = [1_234_567.8, 999.96, 98.7654, 0.039_147_6, 0.0, -123.4].map(number);
-        assert_eq!(shown, ["1,234,568", "1,000.0", "98.77", "0.03915", "0", "-123.4"]);
+        assert_eq!(shown, ["1,234,568", "1,000", "98.77", "0.03915", "0", "-123.4"]);
     }
 }

@@ -28,7 +28,7 @@ TRAINING = """
     import json, math, os, time
     with open(os.environ["TRAINMETER_EVENTS"], "a", buffering=1) as events:
         time.sleep(1)
-        began = due = time.time()
+        due = time.time()
         for step in range(1, 121):
             due += 0.06 * (1 + 2 * math.exp(-step / 3) + 0.02 * math.sin(step * step)) + 0.7 * (step % 30 == 29)
             time.sleep(max(0, due - time.time()))

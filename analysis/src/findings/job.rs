@@ -1,7 +1,7 @@
 //! What the job's own steps and output show.
 
 use super::{Facts, percent};
-use crate::progress::median;
+use crate::progress::Stall;
 use crate::result::Finding;
 use crate::summary::duration;
 use serde_json::json;
@@ -9,9 +9,10 @@ use std::collections::BTreeSet;
 
 const LEAST_STALLS: usize = 3;
 const LEAST_STALLED_SHARE: f64 = 0.02;
-/// So many of the distances between stalls must be so near the usual one.
-const REGULAR_SHARE: f64 = 0.75;
-const REGULAR_WITHIN: f64 = 0.1;
+/// Of the period.
+const REGULAR_WITHIN: f64 = 0.03;
+/// A rhythm is looked for from each two of the first few stalls.
+const FIRST_STALLS: usize = 6;
 
 pub fn find(facts: &Facts<'_>) -> Vec<Finding> {
     [nan_loss(facts), periodic_stalls(facts), drift(facts), sockets(facts)].into_iter().flatten().collect()
@@ -32,23 +33,38 @@ fn nan_loss(facts: &Facts<'_>) -> Option<Finding> {
     Some(Finding { cost: wasted_s.and_then(|seconds| facts.cost(seconds)), ..finding })
 }
 
+/// The stalls that keep the beat of the first two, and its period in steps.
+fn rhythm<'a>(first: &'a Stall, later: &'a [Stall]) -> (Vec<&'a Stall>, f64) {
+    let distance = |a: &Stall, b: &Stall| b.step.saturating_sub(a.step) as f64;
+    let (mut kept, period) = (vec![first], distance(first, &later[0]));
+    for stall in later {
+        let (since, slack) =
+            (distance(kept[kept.len() - 1], stall), (REGULAR_WITHIN * period).max(stall.among_steps));
+        if (since - period).abs() <= slack && period >= 3.0 * stall.among_steps {
+            kept.push(stall);
+        }
+    }
+    (kept, period)
+}
+
 fn periodic_stalls(facts: &Facts<'_>) -> Option<Finding> {
-    // A hiccup between the long ones must not hide their rhythm.
-    let all = &facts.report.course.stalls;
+    let all = &facts.report.course.stalls[..];
+    // Short hiccups between the long ones must not hide their rhythm.
     let mut lengths = Vec::from_iter(all.iter().map(|stall| stall.seconds));
     lengths.sort_by(|a, b| b.total_cmp(a));
     let least_s = lengths.get(LEAST_STALLS - 1)? / 3.0;
-    let stalls = Vec::from_iter(all.iter().filter(|stall| stall.seconds >= least_s));
-    let distances =
-        Vec::from_iter(stalls.windows(2).map(|pair| pair[1].step.saturating_sub(pair[0].step) as f64));
-    let (period, lost_s) =
-        (median(distances.clone())?, stalls.iter().map(|stall| stall.seconds).sum::<f64>());
-    let regular =
-        distances.iter().filter(|distance| (*distance / period - 1.0).abs() <= REGULAR_WITHIN).count();
+    let all = Vec::from_iter(all.iter().filter(|stall| stall.seconds >= least_s).cloned());
+    let starts =
+        (1..all.len().min(FIRST_STALLS)).flat_map(|second| (0..second).map(move |first| (first, second)));
+    let (stalls, period) = starts
+        .map(|(first, second)| rhythm(&all[first], &all[second..]))
+        .max_by_key(|(stalls, _)| stalls.len())?;
+    // Among several at random, three are often evenly spaced.
+    let is_regular =
+        stalls.len() == all.len() || (stalls.len() > LEAST_STALLS && 2 * stalls.len() >= all.len());
+    let lost_s = stalls.iter().map(|stall| stall.seconds).sum::<f64>();
     let goodput = facts.result.goodput.as_ref()?;
-    if (regular as f64) < REGULAR_SHARE * distances.len() as f64
-        || lost_s < LEAST_STALLED_SHARE * (goodput.training_s + goodput.stalls_s)
-    {
+    if !is_regular || lost_s < LEAST_STALLED_SHARE * (goodput.training_s + goodput.stalls_s) {
         return None;
     }
     let each_s = lost_s / stalls.len() as f64;

@@ -26,7 +26,7 @@ const KINDS: [(&str, &str); 25] = [
     ("oom_kill", "Raise the memory limit, or use fewer data-loader workers."),
     (
         "xid",
-        "Read the node's kernel log; unless the job is the cause, drain the node and run `dcgmi diag -r 3`.",
+        "Read the node's kernel log; unless the job is the cause, drain the node and run dcgmi diag -r 3.",
     ),
     ("ecc", "Drain the node and reset the GPU; if it recurs, have the GPU replaced."),
     ("wrong_values", "Do not train on these nodes: test them in pairs to find the faulty GPU or link."),
@@ -37,13 +37,13 @@ const KINDS: [(&str, &str); 25] = [
     ("ended_early", "Read the end of the output."),
     (
         "slow_gpu",
-        "Check its cooling, power limit and slot with `nvidia-smi -q`, and run again without its node.",
+        "Check its cooling, power limit and slot with nvidia-smi -q, and run again without its node.",
     ),
     (
         "nccl_sockets",
         "Give the pods their RDMA devices and NCCL's plugin, and check NCCL_IB_DISABLE and NCCL_NET.",
     ),
-    ("nvlink_down", "Check `nvidia-smi nvlink -s` and the fabric manager's log on that node."),
+    ("nvlink_down", "Check nvidia-smi nvlink -s and the fabric manager's log on that node."),
     ("gpu_busy_before", "Find the other process with nvidia-smi, and run again with the GPU to yourself."),
     ("idle_gpu", "Start a process for each GPU, or ask for fewer."),
     ("cpu_throttled", "Raise or remove the CPU limit, or use fewer threads."),

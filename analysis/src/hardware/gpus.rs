@@ -164,6 +164,7 @@ impl Gpus {
         let longest_step_s = 3.0 * attempt.interval_s();
         watch.curve.add(sample, at_s, longest_step_s);
         gpu.tallies.add(sample, elapsed_s.min(longest_step_s));
+        self.fleet.widen_to(attempt.interval_s());
         gpu.history.add(sample, at_s, elapsed_s.min(longest_step_s), &mut self.fleet);
         true
     }

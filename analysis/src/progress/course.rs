@@ -24,8 +24,11 @@ pub struct Course {
     pub total_steps: Option<i64>,
 }
 
+#[derive(Clone)]
 pub struct Stall {
     pub step: i64,
+    /// It came at one of so many steps, up to that one.
+    pub among_steps: f64,
     pub seconds: f64,
 }
 
@@ -40,7 +43,11 @@ pub fn of(voice: &Voice<'_>, headline: Option<&Throughput>, started_s: Option<f6
     let mut course = Course {
         marks: marks(voice, &span),
         stalls: stalled
-            .map(|interval| Stall { step: interval.to_count, seconds: interval.stall_s })
+            .map(|interval| Stall {
+                step: interval.to_count,
+                among_steps: interval.steps(),
+                seconds: interval.stall_s,
+            })
             .collect(),
         drift: voice.drift,
         nan_since: seen.and_then(|seen| seen.nan_since),
@@ -58,12 +65,12 @@ pub fn of(voice: &Voice<'_>, headline: Option<&Throughput>, started_s: Option<f6
     let intervals = || voice.segments.iter().flat_map(|segment| segment.intervals);
     let mut buckets = Buckets::<Spread, 512>::default();
     for interval in intervals() {
-        if let Some((amount, (_, end))) = interval.amounts.get(slot).zip(span(interval)) {
+        if let Some((amount, (from, to))) = interval.amounts.get(slot).zip(span(interval)) {
             let rate = scale * amount.work / amount.seconds;
             let mut spread = Spread::of(rate, amount.seconds);
             let (dip, peak) = interval.swing();
             (spread.least, spread.most) = (rate as f32 * dip, rate as f32 * peak);
-            buckets.add(end, &spread);
+            buckets.add(if started_s.is_some() { (from + to) / 2.0 } else { to }, &spread);
         }
     }
     let per = if headline.scope == "device" { " per device" } else { "" };
@@ -89,7 +96,12 @@ fn marks(voice: &Voice<'_>, span: &impl Fn(&Interval) -> Option<(f64, f64)>) -> 
         let began = span(&segment.intervals[0]).map(|(from, _)| from);
         let warm = segment.intervals[..segment.warmup].last().and_then(span).map(|(_, to)| to);
         marks.extend(ended.zip(began).map(|(from, to)| Mark::new(MarkKind::Restart, from, to)));
-        marks.extend(began.zip(warm).map(|(from, to)| Mark::new(MarkKind::Warmup, from, to)));
+        marks.extend(
+            began
+                .zip(warm)
+                .filter(|(from, to)| from < to)
+                .map(|(from, to)| Mark::new(MarkKind::Warmup, from, to)),
+        );
         for interval in &segment.intervals[segment.warmup..] {
             let lost = [(MarkKind::Stall, interval.stall_s), (MarkKind::Pause, interval.pause_s)];
             let kind =

@@ -22,6 +22,7 @@ mod timer;
 mod track;
 mod voice;
 
+pub use course::Stall;
 pub use report::Report;
 pub use statistics::median;
 

@@ -8,7 +8,7 @@ use crate::result::Status;
 use serde::{Deserialize, Serialize};
 
 const MOST_OUTPUTS: usize = 3;
-const OUTPUT_LINES: usize = 40;
+const OUTPUT_LINES: usize = 30;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]

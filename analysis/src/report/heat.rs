@@ -9,6 +9,8 @@ use maud::{Markup, html};
 
 /// Past this, only the nodes that stand out most are shown.
 const MOST_CELLS: usize = 1024;
+/// Past this, a map in which nothing stands out is folded away.
+const FEW_CELLS: usize = 64;
 const MOST_NAMED: usize = 3;
 /// For each series, the difference from the median that gets the deepest colour, as a share of it.
 const FULL_SCALE: [f64; OF_EACH] = [0.5, 0.16, 0.4, 0.3];
@@ -85,11 +87,12 @@ pub fn maps(result: &RunResult, details: &Details) -> Markup {
             span.key.low {} "below the median, " span.key.high {} "above it."
             @if nodes.len() < all_nodes { " These are the " (nodes.len()) " of " (all_nodes) " nodes that differ most." }
         }
-        div.maps.few[result.gpus.len() <= 64] {
+        div.maps.few[result.gpus.len() <= FEW_CELLS] {
             @for series in ORDER {
                 @if let Some((usual, titled)) = medians[series].zip(details.gpu_series.get(series)) {
-                    figure {
-                        figcaption { (titled.title) span.hint { " median " (number(usual)) } }
+                    @let odd = named(series);
+                    details id={ "map-" (series) } open[series == ORDER[0] || !odd.is_empty() || result.gpus.len() <= FEW_CELLS] {
+                        summary { (titled.title) span.hint { " median " (number(usual)) } }
                         div.map {
                             @for node in &nodes {
                                 div {
@@ -100,7 +103,7 @@ pub fn maps(result: &RunResult, details: &Details) -> Markup {
                                 }
                             }
                         }
-                        p.odd { (named(series)) }
+                        p.odd { (odd) }
                     }
                 }
             }

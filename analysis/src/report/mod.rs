@@ -33,7 +33,7 @@ pub fn page(title: &str, policy: &str, body: Markup) -> String {
 
 pub fn body(result: &RunResult, details: &Details) -> Markup {
     html! {
-        (sections::verdict(result))
+        (sections::verdict(result, details))
         (sections::findings(result))
         (sections::throughput(result, details))
         (sections::gpus(result, details))

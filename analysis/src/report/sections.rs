@@ -21,7 +21,7 @@ fn tile(title: &str, value: Option<String>, detail: Option<String>) -> Markup {
     }
 }
 
-pub fn verdict(result: &RunResult) -> Markup {
+pub fn verdict(result: &RunResult, details: &Details) -> Markup {
     let (headline, efficiency, steps) = (result.throughput.first(), &result.efficiency, &result.steps);
     let sureness = match headline.and_then(|entry| entry.ci95) {
         _ if steps.is_steady == Some(false) => Some("not steady".into()),
@@ -51,6 +51,10 @@ pub fn verdict(result: &RunResult) -> Markup {
             (tile("GPUs", (!result.gpus.is_empty()).then(|| result.gpus.len().to_string()), result.gpus.first().and_then(|gpu| gpu.name.clone())))
             (tile("MFU", efficiency.mfu.map(|mfu| format!("{:.1}%", 100.0 * mfu)), efficiency.peak_tflops.map(|peak| format!("of {peak} TFLOP/s"))))
             (tile("GPU energy", joules.map(|(joules, _)| format!("{} J", number(joules))), joules.map(|(_, unit)| format!("for each {unit}"))))
+        }
+        @if let Some((member, text)) = details.outputs.first().filter(|_| result.status == Status::Failed) {
+            p.hint { "The last output of " (member) }
+            pre { (text.rmatch_indices('\n').nth(3).map_or(&text[..], |(at, _)| &text[at + 1..])) }
         }
     }
 }
