@@ -4,6 +4,10 @@ use crate::result::{Efficiency, RunResult, Status, Steps, Throughput};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use std::collections::{BTreeMap, BTreeSet};
+use trainmeter_proto::names::IMPORTED_LABEL;
+
+/// With one of these findings a run has not done its work, whatever its exit code.
+pub(crate) const SPOILERS: [&str; 3] = ["ended_early", "nan_loss", "wrong_values"];
 
 /// Keys that a result has too mean the same there.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -20,6 +24,8 @@ pub struct Brief {
     pub started_at: Option<String>,
     pub ended_at: Option<String>,
     pub duration_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stored_at: Option<String>,
     pub steps: Steps,
     pub throughput: Vec<Throughput>,
     pub efficiency: Efficiency,
@@ -46,6 +52,7 @@ impl Brief {
             started_at: result.started_at.clone(),
             ended_at: result.ended_at.clone(),
             duration_s: result.duration_s,
+            stored_at: result.stored_at.clone(),
             steps: result.steps.clone(),
             throughput: result.throughput.clone(),
             efficiency: result.efficiency.clone(),
@@ -66,6 +73,12 @@ impl Brief {
     /// It ran to its end. A saved log is given the benefit of the doubt.
     pub fn is_good(&self) -> bool {
         matches!(self.status, Status::Succeeded | Status::Unknown)
-            && !self.finding_kinds.contains("ended_early")
+            && !SPOILERS.iter().any(|kind| self.finding_kinds.contains(*kind))
+    }
+
+    /// Its place among other runs. An imported one is older than all, and has its date in its id.
+    pub fn order(&self) -> (Option<&String>, &String) {
+        let stored_at = self.stored_at.as_ref().filter(|_| !self.labels.contains_key(IMPORTED_LABEL));
+        (self.started_at.as_ref().or(stored_at), &self.id)
     }
 }

@@ -79,6 +79,7 @@ impl<T: Merge, const MOST: usize> Buckets<T, MOST> {
         }
         let position = (index - self.first) as usize;
         if position >= self.buckets.len() {
+            self.buckets.reserve_exact((position + 1).next_power_of_two() - self.buckets.len());
             self.buckets.resize(position + 1, T::default());
         }
         self.buckets[position].merge(value);

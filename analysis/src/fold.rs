@@ -62,6 +62,7 @@ pub(crate) struct Digest {
     output_bytes: u64,
     /// It keeps only the ends of outputs, and no files.
     pub is_live: bool,
+    spare: Sample,
 }
 
 impl Fold {
@@ -168,7 +169,7 @@ impl Digest {
         let mut row = |attempt: &Attempt, data: RowData<'_>| {
             sink(Row { member: &attempt.member, node: &attempt.source.node, unix_s: Some(at_s), data });
         };
-        match record.kind() {
+        match record.kind_in(&mut self.spare) {
             None | Some(Kind::Heartbeat(_)) => {}
             Some(Kind::Start(start)) => {
                 self.lead_ended_s.take_if(|ended_s| start.lead && at_s > *ended_s);
@@ -213,6 +214,7 @@ impl Digest {
                 if self.gpus.sample(&sample, at_s, index, &self.attempts) {
                     row(&self.attempts[index], RowData::Gpu(&sample));
                 }
+                self.spare = sample;
             }
             Some(Kind::Unavailable(unavailable)) => self.gpus.explain(unavailable),
             Some(Kind::Xid(xid)) => self.gpus.xid(xid, at_s, index),

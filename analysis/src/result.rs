@@ -25,6 +25,9 @@ pub struct RunResult {
     pub started_at: Option<String>,
     pub ended_at: Option<String>,
     pub duration_s: Option<f64>,
+    /// When a saved log, which has no start of its own, was put in the store.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stored_at: Option<String>,
     pub attempts: Vec<AttemptResult>,
     pub steps: Steps,
     pub throughput: Vec<Throughput>,

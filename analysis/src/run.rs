@@ -70,6 +70,7 @@ impl Fold {
             );
         }
         let namer = in_order.iter().find(|attempt| attempt.start.lead).or(in_order.first());
+        let stored = in_order.first().filter(|first| !is_live && first.received_s > 0.0);
         let mut result = RunResult {
             schema_version: SCHEMA_VERSION,
             id: id.into(),
@@ -82,6 +83,7 @@ impl Fold {
             started_at: span.and_then(|(start_s, _)| timestamp(start_s)),
             ended_at: span.filter(|_| has_ended).and_then(|(_, end_s)| timestamp(end_s)),
             duration_s: span.map(|(start_s, end_s)| ((end_s - start_s) * 1e3).round() / 1e3),
+            stored_at: stored.and_then(|attempt| timestamp(attempt.started_s)),
             attempts,
             steps: report.steps.clone(),
             throughput: report.throughput.clone(),

@@ -13,6 +13,12 @@ pub struct Stretches(BTreeMap<u64, u64>);
 impl Stretches {
     /// Returns whether it is new.
     pub fn insert(&mut self, sequence: u64) -> bool {
+        if let Some(mut newest) =
+            self.0.last_entry().filter(|newest| newest.get().checked_add(1) == Some(sequence))
+        {
+            newest.insert(sequence);
+            return true;
+        }
         let before = self.0.range(..=sequence).next_back().map(|(&first, &last)| (first, last));
         if before.is_some_and(|(_, last)| sequence <= last) {
             return false;

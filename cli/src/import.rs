@@ -11,7 +11,7 @@ use trainmeter_collector::catalog;
 use trainmeter_collector::ingest::{Collector, Settings};
 use trainmeter_collector::store::{Access, Location, Store};
 use trainmeter_kubernetes::legacy::{self, Experiment};
-use trainmeter_proto::StoredBatch;
+use trainmeter_proto::{StoredBatch, names};
 
 /// The EKS runner keeps them at `NAME/experiments/ID`, below its result path.
 const DEEPEST: usize = 4;
@@ -83,7 +83,7 @@ async fn keep(experiment: Experiment, store: &Store) -> Result<bool> {
     let batches = experiment.batches()?;
     if let Some(known) = catalog::look_up(store, &id, Duration::MAX).await? {
         ensure!(
-            known.labels.get(legacy::DIGEST_LABEL) == Some(&digest),
+            known.labels.get(names::IMPORTED_LABEL) == Some(&digest),
             "{store} has another run of this id; delete that, or import into another store"
         );
         // An import that was cut off has fewer.

@@ -100,7 +100,8 @@ pub fn read_jobs(path: &Path) -> Result<(Vec<Value>, Vec<Target>)> {
     let targets = manifests::targets(&documents)?;
     ensure!(
         !targets.is_empty(),
-        "{} has no Pod, Job, CronJob, JobSet, MPIJob, PyTorchJob, TFJob, LeaderWorkerSet or Volcano Job to measure",
+        "{} has no Pod, Job, CronJob, JobSet, MPIJob, PyTorchJob, TFJob, LeaderWorkerSet or Volcano Job to measure; \
+         `submit --dry-run` makes such of a benchmark file",
         path.display()
     );
     Ok((documents, targets))

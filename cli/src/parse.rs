@@ -82,5 +82,6 @@ async fn keep(batches: impl Iterator<Item = Result<Batch>>, store: Store) -> Res
         }
         id = ack.run_id;
     }
-    collector.derive(&id).await
+    collector.derive(&id).await?;
+    collector.written(&id).await
 }

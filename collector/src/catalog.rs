@@ -19,7 +19,23 @@ pub(crate) enum Stored {
     Damaged(String),
 }
 
+/// Whether it is one that this version wrote, without building it all in memory.
+pub(crate) fn is_plainly_ours(file: &[u8]) -> bool {
+    #[derive(serde::Deserialize)]
+    struct Signs {
+        schema_version: u32,
+        completeness: Option<serde::de::IgnoredAny>,
+    }
+    serde_json::from_slice(file)
+        .is_ok_and(|signs: Signs| signs.schema_version == SCHEMA_VERSION && signs.completeness.is_some())
+}
+
 pub(crate) fn classify(file: &[u8]) -> Stored {
+    if is_plainly_ours(file)
+        && let Ok(result) = serde_json::from_slice(file)
+    {
+        return Stored::Ours(result);
+    }
     let object = json::object(file).unwrap_or_default();
     match object.get("schema_version").map(serde_json::Value::as_u64) {
         // What is left of one of ours after a fault of the disk.
@@ -56,7 +72,7 @@ pub async fn run_folders(store: &Store) -> Result<Vec<String>> {
 }
 
 pub(crate) fn oldest_first(runs: &mut [Brief]) {
-    runs.sort_by(|a, b| (&a.started_at, &a.id).cmp(&(&b.started_at, &b.id)));
+    runs.sort_by(|a, b| a.order().cmp(&b.order()));
 }
 
 /// The runs as their results are written, without looking at any records.

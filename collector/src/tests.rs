@@ -49,6 +49,7 @@ async fn compact_all(store: &Store) {
     while compact::once(store, ID, &Listing::of(store, ID).await.unwrap(), f64::MAX, &mut damaged)
         .await
         .unwrap()
+        .is_some()
     {}
 }
 
@@ -90,7 +91,7 @@ async fn a_reader_whose_segments_vanish_finds_their_pack() {
     let mut sequences = std::collections::BTreeSet::new();
     while let Some((_, file)) = reading.next().await.unwrap() {
         compact_all(&store).await;
-        let batches = records::frames::read(&file).flat_map(Result::unwrap);
+        let batches = records::frames::read(&file).map(Result::unwrap);
         sequences
             .extend(batches.flat_map(|stored| stored.batch.unwrap().records).map(|record| record.sequence));
     }

@@ -9,10 +9,9 @@ use std::collections::BTreeMap;
 use trainmeter_agent::recorder::{SavedLog, collect, redact};
 use trainmeter_agent::run::Description;
 use trainmeter_collector::sha256_of;
-use trainmeter_proto::{Batch, Fact, FactKind, Kind, fact, json, names};
+use trainmeter_proto::{Batch, Fact, FactKind, Figure, Kind, Reported, Scope, Unit, fact, json, names};
 
-/// Of the files that a run was imported from.
-pub const DIGEST_LABEL: &str = "imported";
+const OLD_RATE: &str = "total_images/sec";
 const OLD_RESULT: &str = "result/result.json";
 const LARGEST_LOG_BYTES: u64 = 1 << 30;
 const LARGEST_OTHER_BYTES: u64 = 32 << 20;
@@ -38,8 +37,13 @@ pub fn is_wanted(path: &str, size_bytes: u64) -> bool {
 /// By its name or its content, since it holds a cluster's keys.
 fn is_kubeconfig(path: &str, content: &[u8]) -> bool {
     let text = yaml::decode(&content[..content.len().min(1 << 20)]).unwrap_or_default();
-    let has = |key: &str| text.contains(&format!("{key}:")) || text.contains(&format!("\"{key}\""));
-    path.to_lowercase().contains("kubeconfig") || (has("clusters") && has("contexts") && has("users"))
+    // YAML and JSON alike.
+    let text = text.replace(['"', '\'', ' '], "");
+    let has = |key: &str| text.contains(&format!("{key}:"));
+    let is_a_config = text.split(['\r', '\n', ',', '{', '}']).any(|entry| entry == "kind:Config");
+    path.to_lowercase().contains("kubeconfig")
+        || has("client-key-data")
+        || (has("users") && (is_a_config || (has("clusters") && has("contexts"))))
 }
 
 /// As it is, unless it has a secret.
@@ -106,26 +110,40 @@ impl Experiment {
 
     /// Text stays at the top of the result, where kubebench had it. The rest become metrics.
     fn kept(&self) -> Vec<Kind> {
-        let (texts, rest): (Vec<_>, Vec<_>) = self
-            .old_result
-            .clone()
-            .into_iter()
-            .partition(|(_, value)| value.as_str().is_some_and(|text| text.len() < 4096));
-        let facts = texts.into_iter().map(|(name, value)| {
-            let value = value.as_str().map(|text| fact::Value::Text(text.into()));
-            Kind::Fact(Fact { source: "import".into(), kind: FactKind::Kubebench.into(), name, value })
-        });
-        let metrics = (!rest.is_empty()).then(|| Value::from_iter(rest).to_string());
+        let (mut facts, mut rest) = (Vec::new(), serde_json::Map::new());
+        let rate = self.old_result.get(OLD_RATE).and_then(json::number);
+        for (name, value) in self.old_result.clone() {
+            let Some(text) = value.as_str().filter(|text| text.len() < 4096) else {
+                rest.insert(name, value);
+                continue;
+            };
+            // tf_cnn_benchmarks' other keys are settings; any other post-processor's figures are results.
+            rest.extend(
+                json::number(&value).filter(|_| rate.is_none()).map(|number| (name.clone(), number.into())),
+            );
+            let value = Some(fact::Value::Text(text.into()));
+            facts.push(Kind::Fact(Fact {
+                source: "import".into(),
+                kind: FactKind::Kubebench.into(),
+                name,
+                value,
+            }));
+        }
+        if let Some(value) = rate.filter(|rate| rate.is_normal() && *rate > 0.0 && self.logs.is_empty()) {
+            let figure = Figure::new(Unit::SamplesPerS, Scope::Job, value, 0.01);
+            facts.push(Kind::Reported(Reported { source: "tf_cnn_benchmarks".into(), figure: Some(figure) }));
+        }
+        let metrics = (!rest.is_empty()).then(|| Value::from(rest).to_string());
         let files = self.others.iter().map(|(path, content)| (path.as_str(), &content[..]));
         let files = files.chain(metrics.as_ref().map(|metrics| ("result/values.json", metrics.as_bytes())));
-        facts.chain(files.flat_map(|(path, content)| collect::pieces(path, content))).collect()
+        facts.into_iter().chain(files.flat_map(|(path, content)| collect::pieces(path, content))).collect()
     }
 
     pub fn batches(mut self) -> Result<Vec<Batch>> {
         let (digest, mut kept) = (self.digest(), self.kept());
         let (name, minute) =
             name_and_minute(&self.id).map_or((&*self.id, None), |(name, minute)| (name, Some(minute)));
-        let labels = [(DIGEST_LABEL.into(), digest.clone())]
+        let labels = [(names::IMPORTED_LABEL.into(), digest.clone())]
             .into_iter()
             .chain(minute.map(|minute| ("created".into(), minute)));
         let description = Description {

@@ -29,6 +29,14 @@ pub fn read(file: &[u8]) -> Result<Vec<Value>> {
     Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
 }
 
+/// Where a mapping first has a key twice.
+pub fn repeated_key_line(text: &str) -> Option<u64> {
+    let mut strict = options();
+    strict.duplicate_keys = serde_saphyr::DuplicateKeyPolicy::Error;
+    let error = serde_saphyr::from_multiple_with_options::<Value>(text, strict).err()?;
+    error.location().map(|location| location.line())
+}
+
 pub fn write(documents: &[Value]) -> Result<String> {
     let texts: Result<Vec<String>, _> = documents.iter().map(serde_saphyr::to_string).collect();
     Ok(texts?.join("---\n"))

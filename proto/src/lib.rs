@@ -36,6 +36,16 @@ impl Record {
     pub fn kind(&self) -> Option<Kind> {
         Payload::decode(&self.payload[..]).ok()?.kind
     }
+
+    /// The same. Most records are GPU samples, and one takes over the memory of `spare`.
+    pub fn kind_in(&self, spare: &mut Sample) -> Option<Kind> {
+        if self.payload.first() != Some(&(9 << 3 | 2)) {
+            return self.kind();
+        }
+        spare.clear();
+        let mut payload = Payload { kind: Some(Kind::GpuSample(std::mem::take(spare))) };
+        payload.merge(&self.payload[..]).ok().and(payload.kind)
+    }
 }
 
 impl StoredBatch {

@@ -1,5 +1,7 @@
 //! Run ids and member names become file names, so they keep to a small alphabet.
 
+/// An imported run has this label, with a digest of the files that it came from.
+pub const IMPORTED_LABEL: &str = "imported";
 const MAX_ID_BYTES: usize = 128;
 const MAX_STEM_BYTES: usize = 64;
 const MAX_KEY_BYTES: usize = 512;

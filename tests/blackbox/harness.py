@@ -33,6 +33,10 @@ def tier(name, is_available, needs):
     return unittest.skipUnless(is_available, f"{name}: it needs {needs}")
 
 
+def flatten(suite):
+    return [test for part in suite for test in (flatten(part) if isinstance(part, unittest.TestSuite) else [part])]
+
+
 def succeeds(*command):
     try:
         return subprocess.run(command, capture_output=True, check=False).returncode == 0

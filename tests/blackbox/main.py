@@ -4,13 +4,30 @@ import os
 import sys
 import unittest
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from harness import flatten
+
+
+def split(suite, is_aside):
+    tests = flatten(suite)
+    return [unittest.TestSuite(test for test in tests if is_aside(test) == wanted) for wanted in (False, True)]
 
 
 def main():
     loader = unittest.TestLoader()
     loader.testNamePatterns = [f"*{word}*" for word in sys.argv[1:]] or None
-    outcome = unittest.TextTestRunner(verbosity=2).run(loader.discover(str(Path(__file__).parent)))
+    # The cluster's tests mostly wait, so they run beside the others.
+    rest, cluster = split(loader.discover(str(Path(__file__).parent)), lambda test: "test_cluster." in test.id())
+    with ThreadPoolExecutor() as pool:
+        aside = pool.submit(cluster.run, unittest.TestResult())
+        outcome = unittest.TextTestRunner(verbosity=2).run(rest)
+    for test, trace in aside.result().failures + aside.result().errors:
+        print(f"FAIL: {test.id()}\n{trace}")
+        outcome.failures.append((test, trace))
+    outcome.skipped += aside.result().skipped
+    outcome.testsRun += aside.result().testsRun
 
     for reason, count in Counter(reason for _, reason in outcome.skipped).items():
         print(f"SKIPPED {count} tests of the tier {reason}")

@@ -161,7 +161,7 @@ class Joining(Case):
         )
         for _ in range(2):
             self.call("sh", "-c", deepspeed, TRAINMETER)
-        runs = json.loads(self.trainmeter("list", "--json").stdout)
+        runs = json.loads(self.trainmeter("list", "--json", "--whole").stdout)
         self.assertEqual(
             [(run["status"], self.members(run)) for run in runs], [("succeeded", ["worker-0", "worker-1"])] * 2
         )

@@ -45,6 +45,19 @@ class Compare(Case):
         self.assertEqual(len(json.loads(self.compare("branch=main branch=new --json", 3))["baseline"]), 4)
         self.assertIn("no other good run", self.compare("branch=none branch=new", 3))
 
+    def test_the_last_of_saved_logs_is_the_one_stored_last(self):
+        for run, speed in [("b", 1000), ("c", 1000), ("a", 500)]:
+            self.parsed(run, speed)
+        self.assertEqual(json.loads(self.compare("name=n name=n,last=1 --json", 4))["candidate"], ["a"])
+
+    def test_a_loss_that_is_no_number_is_a_regression_and_no_baseline(self):
+        for run, loss in [("sound", "7.0"), ("nan", "nan")]:
+            log = "".join(f"{step}0\timages/sec: 90.0 +/- 0.0 (jitter = 0.0)\t{loss}\n" for step in range(1, 30))
+            self.trainmeter("parse", "-", "--store", self.store, "--run-id", run, "--name", "n", input=log.encode())
+        self.assertIn("not been a finite number", self.compare("sound nan", 4))
+        self.compare("nan --min 5", 4)
+        self.assertIn("no other good run", self.compare("name=n sound", 3))
+
     def test_a_failure_is_a_regression_and_what_is_unknown_is_not(self):
         self.parsed("base", 1000)
         self.parsed("larger", 1000, work=64)

@@ -173,7 +173,9 @@ class Replicas:
             agent.stdin = None
             self.finish(agent)
         wait_for(lambda: not any("/open/" in path for path in self.paths()), "the runs to be closed")
-        (result,) = [run for run in json.loads(self.trainmeter("list", "--json").stdout) if run["steps"]["observed"]]
+        (result,) = [
+            run for run in json.loads(self.trainmeter("list", "--json", "--whole").stdout) if run["steps"]["observed"]
+        ]
         self.assertEqual(
             (result["status"], len(result["attempts"]), result["steps"]["observed"], reasons(result)),
             ("succeeded", 2, 100, []),
@@ -244,7 +246,7 @@ class ReplicasInDirectory(Replicas, InDirectory, Case):
         self.trainmeter("run", "--run-id", "it", "--", "false", code=1)
         stale = self.stored("it/result/result.json")
         self.measure(["true"])
-        before = {path: self.stored(path) for path in self.paths()}
+        before = {path: self.stored(path) for path in self.paths() if not path.startswith(".trainmeter/index")}
         self.put("it/result/result.json", stale)
         self.put(".trainmeter/open/it", b"")
         self.remove("report.csv")

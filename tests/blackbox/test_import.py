@@ -7,6 +7,7 @@ from harness import Case, rate, stepping
 
 OLD, EKS = "tf-cnn-201902170707-8i0d", "mpi-job-1904151230-zz9a"
 KUBECONFIG = b"apiVersion: v1\nclusters: []\ncontexts: []\nusers:\n- user: {token: s3cret-key}\n"
+OLD_RESULT = b'\xef\xbb\xbf{"model": "as it was", "own": "key", "top1": 0.7, "status": "x"}'
 MANIFEST = b"kind: TFJob\nspec:\n  env:\n  - {name: AWS_SECRET_ACCESS_KEY, value: s3cret-key}\n"
 
 
@@ -22,7 +23,9 @@ TREE = {
     f"run1/experiments/{OLD}/output/ps0.log": b"waiting\n",
     f"run1/experiments/{OLD}/config/kf-job-manifest.yaml": MANIFEST,
     f"run1/experiments/{OLD}/config/admin.conf": KUBECONFIG,
-    f"run1/experiments/{OLD}/result/result.json": b'\xef\xbb\xbf{"model": "as it was", "own": "key", "top1": 0.7, "status": "x"}',
+    f"run1/experiments/{OLD}/output/admin.log": b"kind: Config\r\nusers: [{user: {token: s3cret-key}}]\r\n",
+    f"run1/experiments/{OLD}/result/admin.cfg": b'{"kind": "Config", "users": [{"user": {"token": "s3cret"}}]}',
+    f"run1/experiments/{OLD}/result/result.json": OLD_RESULT,
     f"run2/experiments/{EKS}/output/{EKS}-launcher-x7k2p": log(900),
     f"run2/experiments/{EKS}/result/result.json": b'{"model": "resn',
     "run2/kubeconfig": KUBECONFIG,
@@ -70,6 +73,14 @@ class Import(Case):
         self.assertEqual(self.trainmeter("import", "old/run1/experiments/").stdout.decode(), f"{OLD}: already there\n")
         self.trainmeter("import", f"old/run2/experiments/{EKS}")
         self.assertEqual((files(self.store), files(self.folder / "old")), (stored, source))
+
+    def test_a_result_with_no_log_keeps_its_figures(self):
+        for run, result in [(OLD, {"total_images/sec": "123.4", "num_batches": "100"}), (EKS, {"acc": "0.7"})]:
+            (self.folder / "old" / run / "result").mkdir(parents=True)
+            (self.folder / "old" / run / "result/result.json").write_text(json.dumps(result))
+        self.trainmeter("import", "old")
+        self.assertEqual((rate(self.result(OLD), "samples/s")["reported"], self.result(OLD)["metrics"]), (123.4, {}))
+        self.assertEqual((self.result(EKS)["acc"], self.result(EKS)["metrics"]), ("0.7", {"acc": 0.7}))
 
     def test_an_import_that_was_cut_off_is_finished(self):
         self.write_tree()

@@ -58,7 +58,8 @@ class Live(Case):
         )
         self.assertRegex(
             scraped.decode(),
-            r'(?s)collector_streams 1\n.*utilization_ratio\{[^}]*stat="min"\} 0\n.*last_step_age_seconds\{[^}]*\} [3-9]\d',
+            r'(?s)collector_streams 1\n.*utilization_ratio\{[^}]*stat="min"\} 0\n'
+            r".*last_step_age_seconds\{[^}]*\} [3-9]\d",
         )
         rules = ROOT / "kubernetes/chart/prometheus/alerts.yaml"
         for metric in set(re.findall(r"trainmeter_\w+", rules.read_text())):
@@ -92,7 +93,8 @@ class Live(Case):
 
     def test_completions(self):
         script = self.trainmeter("completions", "bash").stdout.decode()
-        asked = 'COMP_WORDS=(trainmeter compare --tol); COMP_CWORD=2; _trainmeter trainmeter --tol compare; echo "$COMPREPLY"'
+        asked = "COMP_WORDS=(trainmeter compare --tol); COMP_CWORD=2; "
+        asked += '_trainmeter trainmeter --tol compare; echo "$COMPREPLY"'
         self.assertEqual(self.call("bash", input=f"{script}\n{asked}".encode()).stdout, b"--tolerance\n")
 
 

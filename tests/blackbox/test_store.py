@@ -17,6 +17,11 @@ class Suite:
     def report(self):
         return list(csv.DictReader(io.StringIO(self.stored("report.csv").decode())))
 
+    def contents(self):
+        """Without the caches, which hold times."""
+        caches = (".trainmeter/index", ".trainmeter/stamps")
+        return {path: self.stored(path) for path in self.paths() if not path.startswith(caches)}
+
     def assert_manifest_is_true(self, run="it", name="manifest.json"):
         files = {path.removeprefix(f"{run}/"): self.stored(path) for path in self.paths() if path.startswith(f"{run}/")}
         listed = json.loads(files.pop(name))["files"]
@@ -34,8 +39,9 @@ class Suite:
         run = result["id"]
         self.assertRegex(run, r"^train-\d{12}-[0-9a-z]{4}$")
         self.assertEqual(run[6:16], re.sub(r"\D", "", result["started_at"])[:10])
-        paths = {re.sub(r"records/.*", "records", path.removeprefix(f"{run}/")) for path in self.paths()}
+        paths = {re.sub(r"records/.*", "records", path.removeprefix(f"{run}/")) for path in self.contents()}
         expected = {"report.csv", "records", "manifest.json", "output/worker-0.log", "result/result.json"}
+        expected |= {"result/report.html", "result/report.json"}
         expected |= {f"config/{name}.json" for name in ("command", "hardware", "software")}
         expected |= {f"metrics/{name}/part-00000.parquet" for name in ("gpu", "host", "steps")}
         self.assertEqual({path for path in paths if not path.startswith(".trainmeter/keys/")}, expected)
@@ -150,12 +156,12 @@ class Suite:
 
     def test_every_file_comes_back_the_same_from_the_records(self):
         self.measure(stepping(50, samples=8), "--interval", "100ms", env=gpus())
-        before = {path: self.stored(path) for path in self.paths()}
-        for path in before:
+        before = self.contents()
+        for path in self.paths():
             if "/records/" not in path:
                 self.remove(path)
         self.trainmeter("show", "it")
-        self.assertEqual({path: self.stored(path) for path in self.paths()}, before)
+        self.assertEqual(self.contents(), before)
 
     def test_a_damaged_or_newer_run_hides_no_other(self):
         self.measure(stepping(30))

@@ -119,6 +119,26 @@ class DryRun(Case):
         )
         self.assertEqual(self.mistakes("# nothing\n"), ["f: there is no job in it"])
 
+    def test_what_no_cluster_would_take_is_refused_without_one(self):
+        container = {"name": "c", "image": IMAGE, "command": ["x"]}
+        pod = json.dumps(
+            {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": {"containers": [container]}}
+        )
+        self.assertEqual(self.mistakes(f"{pod}\n---\n{pod}"), ["f:3: the file has Pod p twice"])
+        self.assertEqual(self.mistakes(MPI.replace("'2'", "'0'")), ["f:3: `replicas` must be 1 or more"])
+        self.assertIn("needs --post-job-image", self.mistakes(MPI, "--post-job-args", "a")[0])
+        for flags, code, words in [("-d a -d b", 1, b"two volumes"), ("--port 0", 2, b"port"), ("-n A_b", 2, b"small")]:
+            self.assertIn(words, self.trainmeter("submit", "-f", "f", "--dry-run", *flags.split(), code=code).stderr)
+
+    def test_a_repeated_key_is_told(self):
+        self.submit(f"{MPI}replicas: 3\n")
+        self.assertIn(b"file.yaml:7: this key is given twice", self.last.stderr)
+
+    def test_a_long_prefix_keeps_benchmarks_apart(self):
+        objects = self.submit(TENSORFLOW, "--image", IMAGE, "--entrypoint", "x", "--name-prefix", "nightly" * 9)
+        names = [found["metadata"]["name"] for found in objects if found["kind"] == "Service"]
+        self.assertEqual((len(set(names)), max(map(len, names))), (6, 60))
+
     def test_kubebenchs_mpi_parameters(self):
         (job,) = self.submit(MPI, "--data", "imagenet", "-n", "team")
         self.assertRegex(job["metadata"]["name"], r"^ring-1-\d{12}-\w{4}$")
@@ -174,7 +194,8 @@ class DryRun(Case):
         self.assertIn('"claimName": "imagenet"', json.dumps(jobs[0]))
 
     def test_arenas_flags(self):
-        flags = "model --image i --gpus 2 --memory 1Gi -e A=b=c -a x=y --label team=nlp --selector gpu=h100 --toleration all"
+        flags = "model --image i --gpus 2 --memory 1Gi -e A=b=c -a x=y --label team=nlp"
+        flags += " --selector gpu=h100 --toleration all"
         flags += " --model-version 3 -d models:/m --data-dir /mnt/d:/d --image-pull-secret login --name my-eval"
         flags += " --sync-mode git --sync-source https://git.test/team/code.git"
         (job,) = self.manifests(*EVALUATE, *flags.split(), "python eval.py $MODEL_PATH")

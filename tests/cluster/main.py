@@ -7,12 +7,9 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "blackbox"))
 import kube  # noqa: E402
+from harness import flatten  # noqa: E402
 
 AT_ONCE = 3
-
-
-def flatten(suite):
-    return [test for part in suite for test in (flatten(part) if isinstance(part, unittest.TestSuite) else [part])]
 
 
 def run(test):

@@ -102,7 +102,9 @@ class Submit(OnCluster):
             for word; do export "${word#--}"; done
             httpd -p 5000 -h /bin
             [ $job_name = ps ] && exec sleep 1000
-            for host in $(echo $ps_hosts,${worker_hosts%,*} | tr , ' '); do until wget -q -O /dev/null $host/steps; do sleep 1; done; done
+            for host in $(echo $ps_hosts,${worker_hosts%,*} | tr , ' '); do
+                until wget -q -O /dev/null $host/steps; do sleep 1; done
+            done
             steps 100
             echo '{"entries": {"entry": [{"name": "'$model'", "wallTime": 12.5}]}}' > $TF_DIST_BENCHMARK_RESULTS_FILE
         """
@@ -130,9 +132,11 @@ class Submit(OnCluster):
             shell_image("sync"),
             Entrypoint=["/bin/sh", "-c", "echo 0.93 > $GIT_SYNC_ROOT/$GIT_SYNC_DEST"],
         )
-        flags = f"--model-name bert --model-version 7 --model-path /m --dataset-path /d --metrics-path /out --image {IMAGE} --toleration all"
+        flags = "--model-name bert --model-version 7 --model-path /m --dataset-path /d --metrics-path /out"
+        flags += f" --image {IMAGE} --toleration all"
         flags += " --sync-mode git --sync-source https://git.test/score.git --sync-image localhost/sync:1"
-        script = 'mkdir $METRICS_PATH; echo "{\\"accuracy\\": `cat code/score`, \\"of\\": \\"$MODEL_NAME\\"}" > $METRICS_PATH/metrics.json'
+        script = 'mkdir $METRICS_PATH; echo "{\\"accuracy\\": `cat code/score`, \\"of\\": \\"$MODEL_NAME\\"}"'
+        script += " > $METRICS_PATH/metrics.json"
         shown = self.trainmeter("evaluate", "model", *flags.split(), script).stdout.decode()
         self.assertRegex(shown, r"model +bert, version 7\n +metrics +accuracy 0.9300, of bert")
         self.assertRegex(self.trainmeter("list").stdout.decode(), r"succeeded .* bert +7 +accuracy 0.9300")

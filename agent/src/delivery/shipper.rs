@@ -36,7 +36,6 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
 const LONGEST_FINAL_BACKOFF: Duration = Duration::from_millis(500);
 /// A collector that has worked is allowed a restart without a warning.
 const OUTAGE_WORTH_A_WARNING: Duration = Duration::from_secs(30);
-const LARGEST_RESULT_BYTES: usize = 256 << 20;
 
 pub struct Shipper {
     backlog: Arc<Backlog>,
@@ -65,7 +64,7 @@ impl Connection {
     fn open(link: &Link, turn: usize) -> Result<Self, Status> {
         let (channel, authorization) =
             link.open(turn).map_err(|error| Status::unauthenticated(format!("{error:#}")))?;
-        let mut client = CollectorClient::new(channel).max_decoding_message_size(LARGEST_RESULT_BYTES);
+        let mut client = CollectorClient::new(channel);
         if matches!(link, Link::Remote(..)) {
             client = client.send_compressed(CompressionEncoding::Zstd);
         }
@@ -203,7 +202,7 @@ impl Shipper {
         let Some(run_id) = self.run_id.clone() else {
             return Ok("the spool held no whole record".into());
         };
-        let request = connection.request(DeriveRequest { run_id });
+        let request = connection.request(DeriveRequest { run_id, summary_only: true });
         let response = timeout(self.patience, connection.0.derive(request)).await.map_err(too_slow)??;
         Ok(response.into_inner().summary)
     }
@@ -270,7 +269,9 @@ fn root_cause(status: &Status) -> String {
         () if cause.contains("corrupt message") => {
             "; if the collector has no TLS, its URL starts with http://"
         }
-        () if cause.contains("frame with invalid size") => {
+        () if cause.contains("frame with invalid size")
+            || cause.contains("closed because of a broken pipe") =>
+        {
             "; if the collector has TLS, its URL starts with https://"
         }
         () => "",

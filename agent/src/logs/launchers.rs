@@ -76,7 +76,7 @@ impl Unwrapper {
         if let (true, Some(stream)) = (piece.ends_line, context.continues_in.clone()) {
             return self.hold(stream, text.to_owned(), stamp, &context, emit);
         }
-        if memchr::memmem::find(text.as_bytes(), b"]<std").is_some() {
+        if text.contains("]<std") {
             while let Some(tag) = MPI_TAG.captures(text) {
                 let (before, rest) = (&text[..tag.get_match().start()], &text[tag.get_match().end()..]);
                 match context.tag.as_ref().map(|(rank, stream)| format!("{rank}{stream}")) {

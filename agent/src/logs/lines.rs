@@ -75,7 +75,7 @@ fn clean(mut bytes: &[u8]) -> Cow<'_, str> {
         let end = memchr::memrchr(b' ', &bytes[..LONGEST_LINE_BYTES]);
         bytes = &bytes[..end.unwrap_or(0)];
     }
-    let text = String::from_utf8_lossy(bytes);
+    let text = str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed);
     let (bom_lead, no_break_space_lead) = (0xef, 0xc2);
     if memchr::memchr2(0x1b, 0x08, bytes)
         .or_else(|| memchr::memchr2(bom_lead, no_break_space_lead, bytes))

@@ -72,7 +72,12 @@ fn is_word(character: char) -> bool {
 
 /// Each number that follows `key` as a whole word, with what follows the number.
 pub fn each_after<'a>(text: &'a str, key: &'a str) -> impl DoubleEndedIterator<Item = (Number, &'a str)> {
-    let starts: Vec<usize> = memchr::memmem::find_iter(text.as_bytes(), key).collect();
+    // Most keys are absent, and `contains` tells that without building a searcher.
+    let starts: Vec<usize> = if text.contains(key) {
+        memchr::memmem::find_iter(text.as_bytes(), key).collect()
+    } else {
+        Vec::new()
+    };
     starts.into_iter().filter_map(move |start| {
         let rest = &text[start + key.len()..];
         let joined_before = key.starts_with(is_word) && text[..start].ends_with(is_word);

@@ -84,6 +84,15 @@ pub fn by_name(name: &str, value: &str, known_secrets: &[&String]) -> String {
     if is_secret_name(name) && !value.is_empty() { REDACTED.to_owned() } else { scrub(value, known_secrets) }
 }
 
+/// A value less what belongs to the list or the mapping around it.
+fn own_part(value: &str) -> &str {
+    if value.starts_with(['"', '\'', '\\']) {
+        return value;
+    }
+    let value = value.split_once(",--").map_or(value, |(own, _)| own);
+    value.trim_end_matches(if value.contains(['{', '[']) { &[','][..] } else { &[',', '}', ']'] })
+}
+
 fn scrub(text: &str, known_secrets: &[&String]) -> String {
     let mut text = text.to_owned();
     for secret in known_secrets {
@@ -103,7 +112,7 @@ fn scrub(text: &str, known_secrets: &[&String]) -> String {
             && let Some(value) = VALUE.find(rest)
         {
             scrubbed.extend([&text[copied_to..whole.end()], REDACTED]);
-            copied_to = whole.end() + value.end();
+            copied_to = whole.end() + own_part(value.as_str()).len();
         }
     }
     scrubbed + &text[copied_to..]
@@ -203,6 +212,15 @@ mod tests {
         );
         assert_eq!(command(&["postgres://u:a/b@db/x", "bob:x@proxy:3128"]), "postgres://*@db/x *@proxy:3128");
         assert_eq!(command(&[r#"{"password": "a\"b"}"#]), r#"{"password": *}"#);
+    }
+
+    #[test]
+    fn what_follows_a_secret_in_a_list_or_a_mapping_stays() {
+        let text = "args: --hf_token=a,b,--x=1\nusers: [{token: abc}, {password: d, lr: 1}]\napi_key=${KEY}";
+        assert_eq!(
+            scrub(text, &[]).replace(REDACTED, "*"),
+            "args: --hf_token=*,--x=1\nusers: [{token: *}, {password: *, lr: 1}]\napi_key=*"
+        );
     }
 
     #[test]

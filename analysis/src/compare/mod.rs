@@ -1,14 +1,17 @@
 //! Did it get worse? Pass, regression or inconclusive, and what differed.
 
+mod direction;
 mod estimate;
 pub mod render;
 mod selector;
 
 pub use selector::Selector;
 
+use crate::brief::SPOILERS;
 use crate::result::{Status, Throughput, tidy};
 use crate::summary::number;
 use crate::{Brief, RunResult, Setup};
+use direction::more_is_better;
 use estimate::{ASSUMED_SPREAD, Measured, geometric_mean};
 use serde::Serialize;
 use std::collections::BTreeSet;
@@ -16,9 +19,6 @@ use std::collections::BTreeSet;
 pub const DEFAULT_TOLERANCE: f64 = 0.05;
 /// Sequences of varying length move the work of a step a little.
 const WORK_TOLERANCE: f64 = 0.02;
-const BETTER_HIGHER: [&str; 12] =
-    ["acc", "accuracy", "f1", "precision", "recall", "auc", "map", "bleu", "rouge", "top1", "top5", "score"];
-const BETTER_LOWER: [&str; 8] = ["loss", "error", "perplexity", "ppl", "wer", "mse", "rmse", "mae"];
 
 /// From best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -101,15 +101,18 @@ impl Check {
 
 /// Why a run cannot simply be judged by its figures.
 fn flaw(run: &RunResult) -> Option<(Verdict, String)> {
-    let early = run.findings.iter().find(|finding| finding.kind == "ended_early");
+    let spoiler = run.findings.iter().find(|finding| SPOILERS.contains(&finding.kind.as_str()));
     let completeness = &run.completeness;
     // A gap in the GPUs' samples leaves the speed as it is.
     let gap = completeness.gaps.iter().find(|gap| !["gpu", "files"].contains(&gap.kind.as_str()));
-    let (verdict, what) = match (run.status, early, gap) {
+    let (verdict, what) = match (run.status, spoiler, gap) {
         (Status::Failed, ..) => {
             (Verdict::Regression, format!("failed ({})", crate::summary::ending(run).unwrap_or_default()))
         }
-        (_, Some(early), _) => (Verdict::Regression, format!("ended early: {}", early.message)),
+        (_, Some(finding), _) => {
+            let how = if finding.kind == "ended_early" { "ended early" } else { "went wrong" };
+            (Verdict::Regression, format!("{how}: {}", finding.message))
+        }
         (Status::Running, ..) => (Verdict::Inconclusive, "is still running".into()),
         (Status::Lost | Status::Preempted, ..) => (Verdict::Inconclusive, format!("was {}", run.status)),
         (.., Some(gap)) => (Verdict::Inconclusive, format!("lacks data: {}", gap.reason)),
@@ -253,7 +256,7 @@ fn rate_checks(
         } else {
             Verdict::Regression
         };
-        let message = format!("{} {unit} against a minimum of {}", number(rate), number(min));
+        let message = format!("{} {unit} against a minimum of {min}", number(rate));
         let figures = Check {
             unit: Some(unit),
             baseline: Some(min),
@@ -311,13 +314,14 @@ fn judged(
     } else {
         String::new()
     };
+    let by = if share.is_finite() { format!("{:+.1}%{range}", 100.0 * share) } else { "from zero".into() };
     if more_is_better == Some(false) {
         change.bounds = [-bounds[1], -bounds[0]];
     }
     Check {
         name: name.into(),
         verdict: more_is_better.map(|_| change.verdict(tolerance)),
-        message: format!("{} to {}: {:+.1}%{range}", number(before), number(after), 100.0 * share),
+        message: format!("{} to {}: {by}", number(before), number(after)),
         unit: None,
         baseline: Some(tidy(before)),
         candidate: Some(tidy(after)),
@@ -325,12 +329,6 @@ fn judged(
         bounds: Some(bounds.map(tidy)),
         spread: change.spread.map(tidy),
     }
-}
-
-fn more_is_better(metric: &str) -> Option<bool> {
-    let name = metric.to_lowercase();
-    let has = |words: &[&str]| name.split(|c: char| !c.is_alphanumeric()).any(|word| words.contains(&word));
-    has(&BETTER_LOWER).then_some(false).or(has(&BETTER_HIGHER).then_some(true))
 }
 
 /// With `judges_all`, every metric whose name tells its direction is judged.
@@ -353,9 +351,9 @@ fn metric_checks(
             (name, more_is_better(name).filter(|_| judges_all && rules.metrics.is_empty()))
         }));
     for (name, given) in rules.metrics.iter().rev() {
-        let direction = given
-            .or(more_is_better(name))
-            .ok_or_else(|| format!("say which is better for {name}: {name}:higher or {name}:lower"))?;
+        let direction = given.or(more_is_better(name)).ok_or_else(|| {
+            format!("say which is better for {name}, as --metric NAME:higher or NAME:lower")
+        })?;
         wanted.insert(0, (name, Some(direction)));
     }
     let check = |(name, direction): (&String, Option<bool>)| {

@@ -66,7 +66,7 @@ fn workers<'a>(
     all_came: bool,
 ) -> Reasoned<Vec<&'a Gpu>> {
     let mut observed: Vec<(&Gpu, Option<f64>)> =
-        gpus.all().iter().map(|gpu| (gpu, gpu.busy_within(&report.windows))).collect();
+        gpus.all().into_iter().map(|gpu| (gpu, gpu.busy_within(&report.windows))).collect();
     let seen = observed.len();
     if seen == 0 {
         return Err(format!("no GPU was observed: {}", gpus.absence()));
@@ -121,7 +121,7 @@ fn peak(
     if let Some(peak) = declared.peak_tflops {
         return Ok((peak, precision.cloned()));
     }
-    let candidates = workers.clone().unwrap_or_else(|_| gpus.all().iter().collect());
+    let candidates = workers.clone().unwrap_or_else(|_| gpus.all());
     let name = |gpu: &Gpu| gpu.described.name.clone().unwrap_or_else(|| "an unnamed GPU".into());
     let Some(first) = candidates.first() else {
         return Err("no GPU was observed: pass --peak-tflops".into());

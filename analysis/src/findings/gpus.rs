@@ -84,7 +84,11 @@ impl Peers {
 pub fn find(facts: &Facts<'_>) -> Vec<Finding> {
     let mut gpus = Vec::from_iter(&facts.gpus);
     gpus.sort_by_key(|gpu| &gpu.result.name);
-    let mut findings = Vec::new();
+    let (mut findings, mut began_s) = (Vec::new(), BTreeMap::new());
+    for attempt in facts.attempts {
+        let first_s = began_s.entry(&attempt.source.node).or_insert(attempt.started_s);
+        *first_s = attempt.started_s.min(*first_s);
+    }
     for model in gpus.chunk_by(|a, b| a.result.name == b.result.name) {
         let peers = Peers::of(model);
         for gpu in model {
@@ -94,7 +98,7 @@ pub fn find(facts: &Facts<'_>) -> Vec<Finding> {
                     dead_link(gpu, &peers),
                     xids(gpu),
                     memory_errors(gpu),
-                    busy_before(gpu, facts),
+                    began_s.get(&gpu.result.node).and_then(|&began_s| busy_before(gpu, began_s)),
                 ]
                 .into_iter()
                 .flatten(),
@@ -202,10 +206,8 @@ fn memory_errors(gpu: &GpuFacts<'_>) -> Option<Finding> {
     })
 }
 
-fn busy_before(gpu: &GpuFacts<'_>, facts: &Facts<'_>) -> Option<Finding> {
+fn busy_before(gpu: &GpuFacts<'_>, began_s: f64) -> Option<Finding> {
     let (at_s, utilization_pct, used_gib) = gpu.digest.history.first?;
-    let on_its_node = facts.attempts.iter().filter(|attempt| attempt.source.node == gpu.result.node);
-    let began_s = on_its_node.map(|attempt| attempt.started_s).reduce(f64::min)?;
     let used_gib = used_gib.filter(|&gib| gib > OCCUPIED_GIB && at_s - began_s <= BEFORE_THE_JOB_S)?;
     // Only then has the job shared it.
     let has_grown = gpu.figure("memory_used_bytes_max")? / f64::from(1 << 30) > used_gib + 0.25;

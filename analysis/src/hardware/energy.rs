@@ -2,8 +2,6 @@
 
 use trainmeter_proto::{Metric, Sample};
 
-const MOST_POINTS: usize = 512;
-
 #[derive(Clone, Copy, Default)]
 struct Point {
     at_s: f64,
@@ -31,7 +29,7 @@ pub struct Curve {
 
 impl Curve {
     /// `longest_step_s` is how long one reading of power may stand for.
-    pub fn add(&mut self, sample: &Sample, at_s: f64, longest_step_s: f64) {
+    pub fn add(&mut self, sample: &Sample, at_s: f64, longest_step_s: f64, most_points: usize) {
         let last = self.points.last().copied().unwrap_or(Point { at_s, ..Point::default() });
         let elapsed_s = at_s - last.at_s;
         let power_w = sample.get(Metric::GpuPowerMw).map(|mw| mw as f64 / 1e3);
@@ -62,10 +60,10 @@ impl Curve {
         self.power_w = power_w;
         let busy = sample.get(Metric::GpuUtilizationPct).unwrap_or(0) as f64 / 100.0;
         let busy_s = last.busy_s + busy * elapsed_s;
-        self.append(Point { at_s, energy_j, busy_s });
+        self.append(Point { at_s, energy_j, busy_s }, most_points);
     }
 
-    fn append(&mut self, point: Point) {
+    fn append(&mut self, point: Point, most_points: usize) {
         // The newest point is always there, but stays only if it is far enough from the one before.
         if let [.., before, last] = &self.points[..]
             && last.at_s - before.at_s < self.spacing_s
@@ -73,9 +71,11 @@ impl Curve {
             self.points.pop();
         }
         self.points.push(point);
-        if self.points.len() > MOST_POINTS {
-            self.points = self.points.iter().copied().step_by(2).collect();
-            self.spacing_s = (point.at_s - self.points[0].at_s) / (MOST_POINTS / 2) as f64;
+        if self.points.len() > most_points {
+            self.points =
+                self.points[..self.points.len() - 1].iter().copied().step_by(2).chain([point]).collect();
+            self.points.reserve_exact(most_points / 2 + 1);
+            self.spacing_s = (point.at_s - self.points[0].at_s) / (most_points / 2) as f64;
         }
     }
 
@@ -134,7 +134,7 @@ mod tests {
             if with_power {
                 sample.add(Metric::GpuPowerMw, 100_000);
             }
-            curve.add(&sample, second as f64, 3.0);
+            curve.add(&sample, second as f64, 3.0, 512);
         }
         curve
     }
@@ -158,7 +158,7 @@ mod tests {
     #[test]
     fn a_long_run_keeps_few_points_and_its_total() {
         let curve = curve((0..=100_000).map(|second| Some(second * 100)), false);
-        assert!(curve.points.len() <= MOST_POINTS);
+        assert!(curve.points.len() <= 512);
         assert_eq!(curve.within((-5.0, 1e9)), [100_000.0, 1e7, 0.0]);
         assert!((curve.within((500.5, 600.5))[1] - 1e4).abs() < 1e-6);
     }

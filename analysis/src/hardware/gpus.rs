@@ -7,7 +7,8 @@ use super::tally::Tallies;
 use crate::attempt::Attempt;
 use crate::result::{GpuNow, GpuResult, Missing, tidy};
 use serde_json::{Map, Value, json};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use trainmeter_proto::Metric::{self, *};
 use trainmeter_proto::{GpuInventory, Sample, Unavailable, Xid};
 
@@ -15,6 +16,10 @@ use trainmeter_proto::{GpuInventory, Sample, Unavailable, Xid};
 const PATIENCE_S: f64 = 30.0;
 /// NVML may take this long to start, while the job too is only loading.
 const LONGEST_START_S: f64 = 15.0;
+/// Of the GPUs' curves: those of a large run are coarser.
+const POINTS_OF_A_RUN: usize = 1 << 19;
+const FEWEST_POINTS: usize = 62;
+const MOST_POINTS: usize = 510;
 const MOST_XIDS: usize = 64;
 const TOO_SHORT: &str = "the job ended before a second sample";
 
@@ -55,8 +60,9 @@ const FIGURES: [(&str, Metric, Digested); 31] = [
 
 #[derive(Clone, Default)]
 pub struct Gpus {
-    gpus: Vec<Gpu>,
-    indexes: BTreeMap<String, usize>,
+    /// Shared, so that a live result does not copy them.
+    gpus: Vec<Arc<Gpu>>,
+    indexes: HashMap<String, usize>,
     absence: Option<String>,
     pub fleet: Fleet,
 }
@@ -86,21 +92,21 @@ impl Gpus {
     fn index(&mut self, uuid: &str) -> usize {
         self.indexes.get(uuid).copied().unwrap_or_else(|| {
             self.indexes.insert(uuid.to_owned(), self.gpus.len());
-            self.gpus.push(Gpu {
+            self.gpus.push(Arc::new(Gpu {
                 described: trainmeter_proto::Gpu { uuid: uuid.into(), ..Default::default() },
                 ..Gpu::default()
-            });
+            }));
             self.gpus.len() - 1
         })
     }
 
     fn named(&mut self, uuid: &str) -> &mut Gpu {
         let index = self.index(uuid);
-        &mut self.gpus[index]
+        Arc::make_mut(&mut self.gpus[index])
     }
 
-    pub fn all(&self) -> &[Gpu] {
-        &self.gpus
+    pub fn all(&self) -> Vec<&Gpu> {
+        self.gpus.iter().map(|gpu| &**gpu).collect()
     }
 
     pub fn absence(&self) -> &str {
@@ -140,7 +146,8 @@ impl Gpus {
     /// Returns whether the sample counts, which it does not while another agent watches that GPU.
     pub fn sample(&mut self, sample: &Sample, at_s: f64, index: usize, attempts: &[Attempt]) -> bool {
         let gpu_index = self.index(&sample.subject);
-        let (gpu, attempt) = (&mut self.gpus[gpu_index], &attempts[index]);
+        let most_points = (POINTS_OF_A_RUN / self.gpus.len()).clamp(FEWEST_POINTS, MOST_POINTS);
+        let (gpu, attempt) = (Arc::make_mut(&mut self.gpus[gpu_index]), &attempts[index]);
         let concurrent = |watch: &Watch| {
             let owner = &attempts[watch.attempt];
             let slack_s = if owner.exit.is_some() { 0.0 } else { 2.0 * owner.interval_s() };
@@ -149,6 +156,7 @@ impl Gpus {
         };
         let position = gpu.watches.iter().rposition(concurrent).unwrap_or_else(|| {
             gpu.tallies.unchain();
+            gpu.watches.reserve_exact(1);
             gpu.watches.push(Watch { first_attempt: index, attempt: index, curve: Curve::default() });
             gpu.watches.len() - 1
         });
@@ -162,7 +170,7 @@ impl Gpus {
         }
         watch.attempt = index;
         let longest_step_s = 3.0 * attempt.interval_s();
-        watch.curve.add(sample, at_s, longest_step_s);
+        watch.curve.add(sample, at_s, longest_step_s, most_points);
         gpu.tallies.add(sample, elapsed_s.min(longest_step_s));
         self.fleet.widen_to(attempt.interval_s());
         gpu.history.add(sample, at_s, elapsed_s.min(longest_step_s), &mut self.fleet);
@@ -171,7 +179,7 @@ impl Gpus {
 
     /// By node, and there in the job's order.
     pub fn in_order(&self) -> Vec<&Gpu> {
-        let mut gpus: Vec<&Gpu> = self.gpus.iter().collect();
+        let mut gpus = self.all();
         gpus.sort_by_key(|gpu| &gpu.node);
         gpus
     }

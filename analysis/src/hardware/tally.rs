@@ -42,6 +42,7 @@ impl Tallies {
                 .or_else(|| self.0.iter().position(|(known, _)| *known == metric));
             let index = index.unwrap_or_else(|| {
                 let (min, max) = (value, value);
+                self.0.reserve_exact(sample.metrics.len().saturating_sub(position));
                 self.0.push((metric, Tally { min, max, ..Tally::default() }));
                 self.0.len() - 1
             });

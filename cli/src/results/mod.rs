@@ -28,7 +28,7 @@ pub struct ResultsFlags {
     #[arg(long, env = "TRAINMETER_STORE")]
     store: Option<Location>,
     /// This Kubernetes namespace's runs, through the chart's collector [default: the kubeconfig's]
-    #[arg(long, short)]
+    #[arg(long, short, value_parser = namespace)]
     pub namespace: Option<String>,
     /// Where the chart is installed, if it cannot be found
     #[arg(long, value_name = "NAMESPACE", env = "TRAINMETER_COLLECTOR_NAMESPACE")]
@@ -105,4 +105,11 @@ pub async fn download(
         }
     }
     Ok(())
+}
+
+fn namespace(text: &str) -> Result<String, &'static str> {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+    let is_valid =
+        (1..=63).contains(&text.len()) && text.chars().all(is_plain) && text.trim_matches('-') == text;
+    is_valid.then(|| text.into()).ok_or("a namespace has up to 63 small letters, digits and inner hyphens")
 }

@@ -117,6 +117,7 @@ impl LaunchFlags {
         site: Option<Site>,
         s3: &[(&str, String)],
     ) -> Result<()> {
+        plan.check_mounts().map_err(anyhow::Error::msg)?;
         plan.notes.iter().for_each(|note| user::say(&format!("note: {note}")));
         let namespace = site.as_ref().map(|site| &site.namespace).or(self.results.namespace.as_ref());
         if let Some(namespace) = namespace.or(plan.namespace.as_ref()).cloned() {

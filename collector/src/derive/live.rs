@@ -3,6 +3,7 @@
 use super::Progress;
 use crate::locked;
 use crate::records::Listing;
+use crate::records::compact::Replacement;
 use crate::store::Store;
 use anyhow::Result;
 use std::collections::HashMap;
@@ -25,6 +26,19 @@ impl Lives {
 
     pub fn forget(&self, id: &str) {
         locked(&self.0, |lives| lives.remove(id));
+    }
+
+    /// What a fold has read, it need not read again as a pack.
+    pub async fn note(&self, id: &str, Replacement { pack, inputs }: Replacement) {
+        let Some(kept) = locked(&self.0, |lives| lives.get(id).map(|(_, kept)| kept.clone())) else { return };
+        if let Some(Progress { listing, .. }) = kept
+            .lock()
+            .await
+            .as_mut()
+            .filter(|progress| inputs.iter().all(|name| progress.listing.0.contains_key(name)))
+        {
+            listing.0.extend(pack);
+        }
     }
 
     /// The run with no files, and the records that it covers. Writes nothing.

@@ -9,19 +9,21 @@ pub use report_csv::update as update_report;
 
 use crate::access;
 use crate::folder::{Folder, Standing};
-use crate::records::{Listing, Reading, frames};
+use crate::records::{Listing, Reading, compact, frames};
 use crate::store::{Store, layout};
 use anyhow::Result;
 use std::collections::BTreeSet;
 use tables::Tables;
 use trainmeter_analysis::result::{GapResult, Status};
-use trainmeter_analysis::summary::pretty_json;
+use trainmeter_analysis::summary::{self, pretty_json};
 use trainmeter_analysis::{Fold, Now, Row, Run, RunResult, report};
 
 const MOST_ROUNDS: usize = 8;
 
+/// What is worth remembering of a result that has been written.
 pub struct Derived {
-    pub result: RunResult,
+    pub status: Status,
+    pub summary: String,
     pub lead_succeeded: bool,
     /// When a collector last received anything of the run, in Unix seconds.
     pub received_s: f64,
@@ -31,8 +33,21 @@ pub struct Derived {
 
 impl Derived {
     pub fn has_ended(&self) -> bool {
-        self.result.status != Status::Running
+        self.status != Status::Running
     }
+}
+
+/// How a run's result is to be made.
+#[derive(Clone, Copy)]
+pub enum Way<'a> {
+    /// From all its records, with every file if it has ended.
+    Whole,
+    /// The same, after packing them.
+    Packed,
+    /// By the fold that is kept for it. If it has ended, a small run is then made whole, and a large one left for later.
+    Live(&'a Lives),
+    /// By a fold that is not kept, and then whole if it has ended.
+    Once,
 }
 
 /// A fold, and what it has been given.
@@ -58,17 +73,19 @@ impl Progress {
     ) -> Result<()> {
         let mut reading = Reading::new(store, id, listing, &self.listing);
         while let Some((path, file)) = reading.next().await? {
-            for frame in frames::read(&file) {
-                let mut sink = |row: Row<'_>| output.iter_mut().for_each(|(_, tables)| tables.push(&row));
-                match frame {
-                    Ok(batches) => batches.into_iter().for_each(|batch| self.fold.push(batch, &mut sink)),
+            for stored in frames::read(&file) {
+                match stored {
+                    Ok(stored) => self
+                        .fold
+                        .push(stored, &mut |row| output.iter_mut().for_each(|(_, tables)| tables.push(&row))),
                     Err(error) => drop(self.damage.insert(format!("{path} is damaged: {error}"))),
                 }
-                if let Some((folder, tables)) = &mut output {
+                if let Some((folder, tables)) = output.as_mut().filter(|(_, tables)| tables.has_full_group())
+                {
                     folder.write_all(tables.take_full_parts()?).await?;
                 }
                 // Agents' batches share our threads.
-                tokio::task::yield_now().await;
+                tokio::task::coop::consume_budget().await;
             }
             output.iter_mut().for_each(|(folder, _)| folder.note(path.clone(), &file));
         }
@@ -126,26 +143,33 @@ async fn fold(
 }
 
 /// Writes the result, and for a run that has ended every other file too. The run is then open.
-/// One that is likely to have ended is given no `lives`, so that its records are read only once.
-pub async fn publish(store: &Store, id: &str, now: Now, mut lives: Option<&Lives>) -> Result<Derived> {
+pub async fn publish(store: &Store, id: &str, now: Now, mut way: Way<'_>) -> Result<(Derived, RunResult)> {
     let mut listing = Listing::of(store, id).await?;
     anyhow::ensure!(!listing.is_empty(), "the run {id} has no records");
-    let mut round = 0;
+    let (mut round, mut damaged) = (0, BTreeSet::new());
     loop {
         // If we die halfway, this makes another replica finish the work.
         store.put(&layout::open_marker(id), Default::default()).await?;
+        while matches!(way, Way::Packed)
+            && compact::once(store, id, &listing, compact::AT_THE_END, &mut damaged).await?.is_some()
+        {
+            listing = Listing::of(store, id).await?;
+        }
         let mut folder = Folder::open(store, id).await?;
         let run;
-        (run, listing) = match lives {
-            Some(lives) => lives.look(store, id, listing, now).await?,
-            None => fold(store, id, listing, now, Some(&mut folder)).await?,
+        (run, listing) = match way {
+            Way::Live(lives) => lives.look(store, id, listing, now).await?,
+            Way::Once => Lives::default().look(store, id, listing, now).await?,
+            Way::Whole | Way::Packed => fold(store, id, listing, now, Some(&mut folder)).await?,
         };
-        let has_ended = run.result.status != Status::Running;
-        if has_ended && lives.take().is_some() {
+        let (has_ended, is_whole) =
+            (run.result.status != Status::Running, matches!(way, Way::Whole | Way::Packed));
+        if has_ended && !is_whole && (matches!(way, Way::Once) || !listing.is_large()) {
+            way = if matches!(way, Way::Once) { Way::Whole } else { Way::Packed };
             continue;
         }
         let result = [(layout::RESULT.to_owned(), pretty_json(&run.result).into_bytes())];
-        if has_ended {
+        if has_ended && is_whole {
             let report = [
                 (layout::REPORT_PAGE.to_owned(), report::render(&run.result, &run.details).into_bytes()),
                 (layout::DETAILS.to_owned(), serde_json::to_vec(&run.details)?),
@@ -164,13 +188,14 @@ pub async fn publish(store: &Store, id: &str, now: Now, mut lives: Option<&Lives
         // Another replica may have seen an exit that we had not, and we have just overwritten its result.
         let latest = Listing::of(store, id).await?;
         round += 1;
-        if !latest.has_edge_beyond(&listing) || round == MOST_ROUNDS {
-            return Ok(Derived {
-                result: run.result,
-                lead_succeeded: run.lead_succeeded,
-                received_s: run.received_s,
-                listing,
-            });
+        // While a large run's agents come and go, the next asker or the sweep will see to that.
+        if !latest.has_edge_beyond(&listing) || round == MOST_ROUNDS || (listing.is_large() && !is_whole) {
+            let Run { result, lead_succeeded, received_s, .. } = run;
+            let summary = summary::render(&result, Some(&store.locate(id)));
+            return Ok((
+                Derived { status: result.status, summary, lead_succeeded, received_s, listing },
+                result,
+            ));
         }
         listing = latest;
     }
@@ -193,9 +218,9 @@ pub async fn close(store: &Store, id: &str) -> Result<bool> {
 
 /// All that a collector would do for a run that has ended, for those who work without one.
 pub async fn finalise(store: &Store, id: &str, now: Now) -> Result<RunResult> {
-    let derived = publish(store, id, now, None).await?;
+    let (derived, result) = publish(store, id, now, Way::Whole).await?;
     if derived.has_ended() {
         close(store, id).await?;
     }
-    Ok(derived.result)
+    Ok(result)
 }

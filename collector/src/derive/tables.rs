@@ -3,7 +3,7 @@
 use anyhow::Result;
 use parquet::basic::{Compression, ZstdLevel};
 use parquet::data_type::{ByteArray, ByteArrayType, DataType, DoubleType, Int64Type};
-use parquet::file::properties::WriterProperties;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::{SerializedColumnWriter, SerializedFileWriter};
 use parquet::schema::parser::parse_message_type;
 use std::sync::Arc;
@@ -63,8 +63,15 @@ fn reading_columns(columns: &'static [Column]) -> impl Iterator<Item = (&'static
     columns.iter().map(|column| (column.name, if column.divisor == 1.0 { Type::Integer } else { Type::Real }))
 }
 
-fn readings<'a>(columns: &'a [Column], sample: &'a Sample) -> impl Iterator<Item = Cell<'a>> {
-    columns.iter().map(|column| match sample.get(column.metric) {
+fn readings<'a>(columns: &'a [Column], sample: &Sample) -> impl Iterator<Item = Cell<'a>> + use<'a> {
+    // By the metric's number, so that no column has to search the sample.
+    let mut values = [None; 128];
+    for (&metric, &value) in sample.metrics.iter().zip(&sample.values).rev() {
+        if let Some(place) = values.get_mut(metric as usize) {
+            *place = Some(value);
+        }
+    }
+    columns.iter().map(move |column| match values[column.metric as usize] {
         value if column.divisor == 1.0 => Cell::Integer(value),
         value => Cell::Real(value.map(|value| value as f64 / column.divisor)),
     })
@@ -130,6 +137,10 @@ impl Tables {
                 self.steps.push(common.chain(step_cells(step, metrics_json.as_deref())));
             }
         }
+    }
+
+    pub fn has_full_group(&self) -> bool {
+        [&self.gpu, &self.host, &self.steps].iter().any(|table| table.rows >= ROWS_IN_A_GROUP)
     }
 
     pub fn take_full_parts(&mut self) -> Result<Vec<Part>> {
@@ -223,6 +234,10 @@ impl Table {
             String::from_iter(self.columns.iter().map(field))
         ))?;
         let properties = WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default()));
+        // Queries choose by time; the least and the most of every reading would cost a third of the writing.
+        let properties = properties
+            .set_statistics_enabled(EnabledStatistics::None)
+            .set_column_statistics_enabled("time".into(), EnabledStatistics::Chunk);
         Ok(SerializedFileWriter::new(Vec::new(), Arc::new(schema), Arc::new(properties.build()))?)
     }
 

@@ -28,6 +28,10 @@ pub struct Folder<'a> {
     known: BTreeMap<String, Entry>,
 }
 
+fn unless_ours(result: &Option<bytes::Bytes>) -> Option<Stored> {
+    result.as_deref().filter(|file| !catalog::is_plainly_ours(file)).map(catalog::classify)
+}
+
 impl<'a> Folder<'a> {
     pub async fn open(store: &'a Store, id: &'a str) -> Result<Self> {
         let mut folder = Self {
@@ -39,12 +43,11 @@ impl<'a> Folder<'a> {
             known: BTreeMap::new(),
         };
         let mut result = store.get(&folder.in_store(layout::RESULT)).await?;
-        folder.result_is_foreign =
-            result.as_ref().is_some_and(|file| matches!(catalog::classify(file), Stored::Foreign));
+        folder.result_is_foreign = matches!(unless_ours(&result), Some(Stored::Foreign));
         if folder.result_is_foreign {
             result = store.get(&folder.in_store(&folder.result_path())).await?;
         }
-        if let Some(Stored::Newer(reason)) = result.as_deref().map(catalog::classify) {
+        if let Some(Stored::Newer(reason)) = unless_ours(&result) {
             anyhow::bail!(reason);
         }
         folder.result_sha256 = result.as_deref().map(crate::sha256_of);

@@ -5,6 +5,7 @@ mod commit;
 mod open_run;
 
 use crate::access::{self, Caller, Refusal};
+use crate::catalog::{self, Stored};
 use crate::derive::Lives;
 use crate::locked;
 use crate::records::Listing;
@@ -182,12 +183,21 @@ impl Collector {
         };
         self.submit(StoredBatch::of(batch), caller).await?.await?;
         // A run that was lost stays so, however young this collector is.
-        Ok(self.run(id).derive(self.settings.lease).await?)
+        self.run(id).derive(self.settings.lease).await?;
+        Ok(self.written(id).await?)
     }
 
-    /// Brings a run's files up to date.
-    pub async fn derive(&self, id: &str) -> Result<RunResult> {
+    /// Brings a run's result up to date, and returns its summary.
+    pub async fn derive(&self, id: &str) -> Result<String> {
         self.run(id).derive(self.lease_in_force()).await
+    }
+
+    /// The result that deriving has left in the store.
+    pub async fn written(&self, id: &str) -> Result<RunResult> {
+        match catalog::stored(&self.store, id).await? {
+            Some(Stored::Ours(result)) => Ok(*result),
+            _ => anyhow::bail!("the result of {id} cannot be read back"),
+        }
     }
 
     /// While we or the store were down nobody could be heard, so agents get a whole lease to come back.

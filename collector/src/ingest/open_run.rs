@@ -4,7 +4,7 @@ use super::Settings;
 use super::commit::{Committer, Tally};
 use crate::access::{self, Caller, Refusal};
 use crate::catalog::{self, Stored};
-use crate::derive::{self, Derived, Lives};
+use crate::derive::{self, Derived, Lives, Way};
 use crate::locked;
 use crate::records::{Listing, compact};
 use crate::store::{Store, layout};
@@ -14,7 +14,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use tokio::sync::{Mutex, OnceCell, OwnedMutexGuard, watch};
-use trainmeter_analysis::RunResult;
 use trainmeter_analysis::result::Status;
 use trainmeter_proto::{Kind, Record, Source, names};
 
@@ -138,26 +137,30 @@ impl OpenRun {
         expect_end: bool,
     ) -> Result<&'a Latest> {
         let (began, covers) = (Instant::now(), self.committer.tally());
-        let derived =
-            derive::publish(&self.store, &self.id, crate::now(lease), (!expect_end).then_some(&self.lives))
-                .await?;
-        if derived.has_ended() || self.settings.is_embedded {
+        let way = match (self.settings.is_embedded, expect_end) {
+            (true, true) => Way::Whole,
+            (true, false) => Way::Once,
+            (false, true) => Way::Packed,
+            (false, false) => Way::Live(&self.lives),
+        };
+        let (derived, _) = derive::publish(&self.store, &self.id, crate::now(lease), way).await?;
+        if derived.has_ended() {
             self.lives.forget(&self.id);
         }
         if self.committer.tally().edges == covers.edges {
             self.has_ended.store(derived.has_ended(), Ordering::Relaxed);
             self.lead_succeeded.store(derived.lead_succeeded, Ordering::Relaxed);
         }
-        if latest.as_ref().map(|latest| latest.derived.result.status) != Some(derived.result.status) {
-            tracing::info!("{}: {}", self.id, derived.result.status);
+        if latest.as_ref().map(|latest| latest.derived.status) != Some(derived.status) {
+            tracing::info!("{}: {}", self.id, derived.status);
         }
         let (interval, duty) = if self.settings.is_embedded { EMBEDDED_LIVE_RESULTS } else { LIVE_RESULTS };
         let refresh_at = began + interval.max(began.elapsed() * duty);
         Ok(latest.insert(Latest { derived, covers, as_of: began, refresh_at }))
     }
 
-    /// The result with every start and end that any replica had stored when it was asked for.
-    pub async fn derive(&self, lease: Duration) -> Result<RunResult> {
+    /// The summary of a result with every start and end that any replica had stored when it was asked for.
+    pub async fn derive(&self, lease: Duration) -> Result<String> {
         let asked = Instant::now();
         let mut latest = self.latest.lock().await;
         if let Some(latest) = latest.as_mut() {
@@ -168,16 +171,15 @@ impl OpenRun {
                 latest.as_of = now;
             }
             if latest.as_of >= asked {
-                return Ok(latest.derived.result.clone());
+                return Ok(latest.derived.summary.clone());
             }
         }
-        // Of a thousand agents that ask as they end, all but the last find the run going on.
-        let derived = &self.refresh(&mut latest, lease, !self.lives.has(&self.id)).await?.derived;
+        let derived = &self.refresh(&mut latest, lease, self.settings.is_embedded).await?.derived;
         if self.settings.is_embedded && derived.has_ended() {
             // No later sweep will come.
             derive::close(&self.store, &self.id).await?;
         }
-        Ok(derived.result.clone())
+        Ok(derived.summary.clone())
     }
 
     pub fn chores_unless_busy(&self) -> Option<OwnedMutexGuard<Chores>> {
@@ -228,13 +230,21 @@ impl OpenRun {
         let has_news = stored.edges != covers.edges
             || (!self.settings.is_embedded && listing.has_edge_beyond(&derived.listing));
         if is_silent || has_news || (stored.segments != covers.segments && *refresh_at <= Instant::now()) {
-            return self.refresh(&mut latest, lease, is_silent).await.map(|_| false);
+            let expect_end = is_silent && !self.lives.has(id);
+            listing = self.refresh(&mut latest, lease, expect_end).await?.derived.listing.clone();
         }
+        let is_going = latest.as_ref().is_some_and(|latest| !latest.derived.has_ended());
+        let is_our_turn =
+            is_going && stored.segments > 0 && crate::generator().u32(..TICKS_BETWEEN_COMPACTIONS) == 0;
         drop(latest);
         // By then every replica's segments have arrived, so packs keep the order.
         let settled_s = now_s - self.settings.lease.as_secs_f64() / 2.0;
-        let is_our_turn = stored.segments > 0 && crate::generator().u32(..TICKS_BETWEEN_COMPACTIONS) == 0;
-        while is_our_turn && compact::once(store, id, &listing, settled_s, &mut chores.damaged).await? {
+
+        while is_our_turn
+            && let Some(replacement) =
+                compact::once(store, id, &listing, settled_s, &mut chores.damaged).await?
+        {
+            self.lives.note(id, replacement).await;
             // Another replica may have just closed the run, with a manifest that is now out of date.
             store.put(&layout::open_marker(id), Default::default()).await?;
             listing = Listing::of(store, id).await?;

@@ -58,5 +58,8 @@ pub async fn compare(
     if let Some(baseline) = baseline.as_ref().filter(|_| before.is_empty()) {
         comparison.notes.push(format!("there is no baseline: no other good run matches {}", baseline.text));
     }
+    if let Some(id) = ids.iter().find(|id| comparison.baseline.contains(id)) {
+        comparison.notes.push(format!("{id} is on both sides"));
+    }
     Ok(comparison)
 }

@@ -15,8 +15,6 @@ use trainmeter_analysis::result::Status;
 use trainmeter_analysis::{Brief, RunResult};
 
 const READS_AT_ONCE: usize = 8;
-/// Past this, reading a run from its start takes longer than its written result is old.
-const LARGE_RUN_BYTES: u64 = 8 << 20;
 
 impl Collector {
     /// Of a run that has not ended.
@@ -37,8 +35,7 @@ impl Collector {
                 now.unix_s - (heard.as_second() as f64) < self.settings.lease.as_secs_f64()
             })
         };
-        let is_costly =
-            !needs_details && !self.lives.has(id) && listing.0.values().sum::<u64>() > LARGE_RUN_BYTES;
+        let is_costly = !needs_details && !self.lives.has(id) && listing.is_large();
         if let Some(result) = written.filter(|result| is_costly && is_fresh(result)) {
             return Ok(Some(View { result, details: Default::default() }));
         }

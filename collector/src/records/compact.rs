@@ -13,9 +13,22 @@ use std::collections::{BTreeSet, HashMap};
 use trainmeter_analysis::Stretches;
 
 const FILES_IN_A_PACK: usize = 32;
-/// A file of this size is left as it is.
+/// A pack of this size is left as it is.
 const FULL_BYTES: u64 = 1 << 20;
+/// Of segments, which shrink about five times.
+const SEGMENT_BYTES_IN_A_PACK: u64 = 8 << 20;
+/// When a run has ended, less than this is not worth a pack.
+const LEAST_LAST_BYTES: u64 = 256 << 10;
 const REQUESTS_AT_ONCE: usize = 16;
+
+/// In place of a time, for a run that has ended: it packs the segments that are left.
+pub const AT_THE_END: f64 = f64::INFINITY;
+
+/// A new pack, and what it has replaced.
+pub struct Replacement {
+    pub pack: Option<(String, u64)>,
+    pub inputs: Vec<String>,
+}
 
 fn level(name: &str) -> u32 {
     let marked = name.strip_suffix(SUFFIX).and_then(|stem| stem.splitn(3, '-').nth(2)?.strip_prefix('p'));
@@ -25,20 +38,22 @@ fn level(name: &str) -> u32 {
 /// The inputs of the next pack: neighbours that are settled, and enough by number or by size.
 fn choose(listing: &Listing, before_unix_s: f64, damaged: &BTreeSet<String>) -> Option<Vec<String>> {
     let levels = BTreeSet::from_iter(listing.0.keys().map(|name| level(name)));
-    levels.into_iter().find_map(|wanted| {
+    levels.into_iter().filter(|&level| level == 0 || before_unix_s < AT_THE_END).find_map(|wanted| {
         let (mut inputs, mut count, mut bytes) = (Vec::new(), 0, 0);
         for (name, &size) in listing.0.iter().filter(|(name, _)| written_unix_s(name) < before_unix_s) {
-            if level(name) > wanted || size >= FULL_BYTES || damaged.contains(name) {
+            if level(name) > wanted || (level(name) > 0 && size >= FULL_BYTES) || damaged.contains(name) {
                 (inputs, count, bytes) = (Vec::new(), 0, 0);
                 continue;
             }
             inputs.push(name.clone());
             (count, bytes) = (count + usize::from(level(name) == wanted), bytes + size);
-            if count == FILES_IN_A_PACK || bytes >= 2 * FULL_BYTES {
+            if count == FILES_IN_A_PACK
+                || bytes >= if wanted == 0 { SEGMENT_BYTES_IN_A_PACK } else { 4 * FULL_BYTES }
+            {
                 return Some(inputs);
             }
         }
-        None
+        (before_unix_s == AT_THE_END && wanted == 0 && bytes >= LEAST_LAST_BYTES).then_some(inputs)
     })
 }
 
@@ -50,27 +65,25 @@ fn pack_name(inputs: &[String]) -> String {
 
 /// The pack, or the index of an input that is damaged.
 fn join(files: &[bytes::Bytes]) -> Result<Result<Vec<u8>, usize>> {
-    let (mut writer, mut seen) = (frames::Writer::default(), HashMap::<u64, Stretches>::new());
+    let (mut writer, mut seen) = (frames::Writer::of_a_pack(), HashMap::<u64, Stretches>::new());
     for (index, file) in files.iter().enumerate() {
-        for frame in frames::read(file) {
-            let Ok(batches) = frame else {
+        for stored in frames::read(file) {
+            let Ok(mut stored) = stored else {
                 return Ok(Err(index));
             };
-            for mut stored in batches {
-                let Some(batch) = &mut stored.batch else { continue };
-                let seen = seen.entry(batch.source.as_ref().map_or(0, |source| source.instance)).or_default();
-                // What the cluster said at a second try may be new, though the records are not.
-                batch.records.retain(|record| seen.insert(record.sequence) || stored.observed.is_some());
-                if !batch.records.is_empty() {
-                    writer.push(stored)?;
-                }
+            let Some(batch) = &mut stored.batch else { continue };
+            let seen = seen.entry(batch.source.as_ref().map_or(0, |source| source.instance)).or_default();
+            // What the cluster said at a second try may be new, though the records are not.
+            batch.records.retain(|record| seen.insert(record.sequence) || stored.observed.is_some());
+            if !batch.records.is_empty() {
+                writer.push(stored)?;
             }
         }
     }
     writer.finish().map(Ok)
 }
 
-/// Makes one pack of segments written before that time, and returns whether there may be more to do.
+/// Makes one pack of segments written before that time, unless there is nothing to do.
 /// Damaged segments are noted and left alone.
 pub async fn once(
     store: &Store,
@@ -78,26 +91,31 @@ pub async fn once(
     listing: &Listing,
     before_unix_s: f64,
     damaged: &mut BTreeSet<String>,
-) -> Result<bool> {
+) -> Result<Option<Replacement>> {
     let Some(inputs) = choose(listing, before_unix_s, damaged) else {
-        return Ok(false);
+        return Ok(None);
     };
     let in_store = |name: &String| format!("{id}/{}", path_of(name));
     let paths = || stream::iter(Vec::from_iter(inputs.iter().map(in_store)));
     let files = paths().map(|path| async move { store.get(&path).await }).buffered(REQUESTS_AT_ONCE);
     let Some(files) = files.try_collect::<Vec<_>>().await?.into_iter().collect::<Option<Vec<_>>>() else {
         // Another replica is at it.
-        return Ok(false);
+        return Ok(None);
     };
-    match tokio::task::spawn_blocking(move || join(&files)).await?? {
-        Ok(pack) => {
-            store.put(&in_store(&pack_name(&inputs)), pack.into()).await?;
+    let pack = match tokio::task::spawn_blocking(move || join(&files)).await?? {
+        Ok(content) => {
+            let (name, size) = (pack_name(&inputs), content.len() as u64);
+            store.put(&in_store(&name), content.into()).await?;
             let deletions = paths().map(|path| async move { store.delete(&path).await });
             deletions.buffer_unordered(REQUESTS_AT_ONCE).try_collect::<()>().await?;
+            Some((name, size))
         }
-        Err(index) => drop(damaged.insert(inputs[index].clone())),
-    }
-    Ok(true)
+        Err(index) => {
+            damaged.insert(inputs[index].clone());
+            None
+        }
+    };
+    Ok(Some(Replacement { pack, inputs }))
 }
 
 #[cfg(test)]

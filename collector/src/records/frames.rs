@@ -2,6 +2,7 @@
 //!
 //! Frames are small, so that reading takes little memory and damage costs only one.
 
+use super::columns::{Packer, Unpacker};
 use anyhow::{Context, Result};
 use prost::Message;
 use trainmeter_proto::{Segment, StoredBatch};
@@ -10,23 +11,37 @@ use zstd::zstd_safe;
 const FRAME_BYTES: usize = 512 << 10;
 /// A frame ends with a whole batch, and one from a saved log can be large.
 const LARGEST_FRAME_BYTES: u64 = 256 << 20;
-const COMPRESSION_LEVEL: i32 = 3;
+const COMPRESSION_LEVEL: i32 = 1;
 const MAGIC: [u8; 4] = zstd_safe::MAGICNUMBER.to_le_bytes();
 
 #[derive(Default)]
 pub struct Writer {
     file: Vec<u8>,
     frame: Vec<u8>,
+    packer: Option<Packer>,
 }
 
 impl Writer {
+    /// Its frames are columns, and larger.
+    pub fn of_a_pack() -> Self {
+        Self { packer: Some(Packer::default()), ..Self::default() }
+    }
+
     pub fn push(&mut self, batch: StoredBatch) -> Result<()> {
+        if let Some(packer) = &mut self.packer {
+            packer.push(batch);
+            return if packer.is_full() { self.end_frame() } else { Ok(()) };
+        }
         // Two encoded messages, one after the other, are one with the batches of both.
-        Segment { batches: vec![batch] }.encode(&mut self.frame)?;
+        Segment { batches: vec![batch], packed: None }.encode(&mut self.frame)?;
         if self.frame.len() >= FRAME_BYTES { self.end_frame() } else { Ok(()) }
     }
 
     fn end_frame(&mut self) -> Result<()> {
+        if let Some(packer) = self.packer.as_mut().filter(|packer| !packer.is_empty()) {
+            Segment { batches: Vec::new(), packed: Some(std::mem::take(packer).finish()) }
+                .encode(&mut self.frame)?;
+        }
         let mut compressor = zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?;
         compressor.include_checksum(true)?;
         self.file.extend(compressor.compress(&self.frame)?);
@@ -35,35 +50,43 @@ impl Writer {
     }
 
     pub fn finish(mut self) -> Result<Vec<u8>> {
-        if !self.frame.is_empty() || self.file.is_empty() {
+        if !self.frame.is_empty()
+            || self.packer.as_ref().is_some_and(|packer| !packer.is_empty())
+            || self.file.is_empty()
+        {
             self.end_frame()?;
         }
         Ok(self.file)
     }
 }
 
-fn first_frame(bytes: &[u8]) -> Result<(Vec<StoredBatch>, usize)> {
+fn first_frame(bytes: &[u8]) -> Result<(Vec<StoredBatch>, Option<Unpacker>, usize)> {
     let length =
         zstd_safe::find_frame_compressed_size(bytes).ok().context("a frame is broken or cut short")?;
     let size =
         zstd_safe::get_frame_content_size(bytes).ok().flatten().filter(|&size| size <= LARGEST_FRAME_BYTES);
     let content =
         zstd::bulk::decompress(&bytes[..length], size.context("a frame has no sensible size")? as usize)?;
-    Ok((Segment::decode(bytes::Bytes::from(content))?.batches, length))
+    let Segment { batches, packed } = Segment::decode(bytes::Bytes::from(content))?;
+    Ok((batches, packed.map(Unpacker::new).transpose()?, length))
 }
 
-/// Each frame's batches, or why they cannot be read.
-pub fn read(file: &[u8]) -> impl Iterator<Item = Result<Vec<StoredBatch>>> {
+/// The batches, and for each frame that cannot be read, why not.
+pub fn read(file: &[u8]) -> impl Iterator<Item = Result<StoredBatch>> {
     let mut rest = Some(file);
     std::iter::from_fn(move || {
         let (bytes, frame) = (rest?, first_frame(rest?));
         let next = match &frame {
-            Ok((_, length)) => Some(*length),
+            Ok((.., length)) => Some(*length),
             Err(_) => bytes.windows(MAGIC.len()).skip(1).position(|window| window == MAGIC).map(|at| at + 1),
         };
         rest = next.map(|next| &bytes[next..]).filter(|rest| !rest.is_empty());
-        Some(frame.map(|(batches, _)| batches))
+        Some(match frame {
+            Ok((batches, unpacker, _)) => (Vec::from_iter(batches.into_iter().map(Ok)), unpacker),
+            Err(error) => (vec![Err(error)], None),
+        })
     })
+    .flat_map(|(batches, unpacker)| batches.into_iter().chain(unpacker.into_iter().flatten()))
 }
 
 #[cfg(test)]
@@ -82,8 +105,7 @@ mod tests {
             let mut file = whole.clone();
             file[at] ^= 0x01;
             let (sound, damaged): (Vec<_>, Vec<_>) = read(&file).partition(Result::is_ok);
-            let found =
-                Vec::from_iter(sound.into_iter().flatten().flatten().map(|batch| batch.received_unix_ns));
+            let found = Vec::from_iter(sound.into_iter().flatten().map(|batch| batch.received_unix_ns));
             let hit = (at * 3 / whole.len() + 1) as i64;
             assert_eq!((found, damaged.len()), (Vec::from_iter((1..=3).filter(|&n| n != hit)), 1), "at {at}");
         }

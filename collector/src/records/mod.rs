@@ -5,6 +5,7 @@
 //! listing shows whether the run's status can have changed. `p` marks a pack,
 //! which [`compact`] has made of older segments.
 
+mod columns;
 pub mod compact;
 pub mod frames;
 mod reading;
@@ -17,6 +18,7 @@ use std::collections::BTreeMap;
 use trainmeter_proto::{StoredBatch, now_unix_ns};
 
 const SUFFIX: &str = ".v1.pb.zst";
+const LARGE_BYTES: u64 = 8 << 20;
 const EDGE: &str = "-edge";
 
 /// Whether this path in a run's folder is a segment's.
@@ -57,6 +59,11 @@ impl Listing {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Reading it all would take a second or more.
+    pub fn is_large(&self) -> bool {
+        self.0.values().sum::<u64>() > LARGE_BYTES
     }
 
     pub fn has_edge_beyond(&self, earlier: &Self) -> bool {

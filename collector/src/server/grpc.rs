@@ -130,14 +130,20 @@ impl collector_server::Collector for Service {
 
     async fn derive(&self, request: Request<DeriveRequest>) -> Result<Response<DeriveResponse>, Status> {
         let caller = self.gate.admit(authorization(&request).as_deref()).await?;
-        let (collector, id) = (self.collector.clone(), request.into_inner().run_id);
-        access::check_reader(&collector.store, &id, &caller).await?;
+        let (collector, DeriveRequest { run_id, summary_only }) =
+            (self.collector.clone(), request.into_inner());
+        access::check_reader(&collector.store, &run_id, &caller).await?;
+        let derive = async move {
+            let summary = collector.derive(&run_id).await?;
+            let result_json = if summary_only {
+                String::new()
+            } else {
+                summary::pretty_json(&collector.written(&run_id).await?)
+            };
+            anyhow::Ok(DeriveResponse { result_json, summary })
+        };
         // A task of its own, so that an agent which stops waiting does not stop the writing.
-        let derived = tokio::spawn(async move { collector.derive(&id).await }).await;
-        let result = derived.map_err(|error| Status::internal(error.to_string()))?.map_err(Refusal::from)?;
-        Ok(Response::new(DeriveResponse {
-            result_json: summary::pretty_json(&result),
-            summary: summary::render(&result, Some(&self.collector.store.locate(&result.id))),
-        }))
+        let derived = tokio::spawn(derive).await.map_err(|error| Status::internal(error.to_string()))?;
+        Ok(Response::new(derived.map_err(Refusal::from)?))
     }
 }

@@ -93,7 +93,7 @@ pub async fn attach(
 
 /// As a form sends it, with empty fields.
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, deny_unknown_fields)]
 pub struct Asked {
     pub baseline: String,
     pub candidate: String,
@@ -114,7 +114,10 @@ impl Asked {
                 unit: Some(self.unit.clone()).filter(|unit| !unit.is_empty()),
                 ..Rules::default()
             };
-            Ok(Question { baseline: Some(self.baseline.parse()?), candidate: self.candidate.parse()?, rules })
+            let side = |name: &str, text: &str| text.parse().map_err(|reason| format!("{name}: {reason}"));
+            let (baseline, candidate) =
+                (side("baseline", &self.baseline)?, side("candidate", &self.candidate)?);
+            Ok(Question { baseline: Some(baseline), candidate, rules })
         };
         read().map_err(Refusal::Invalid)
     }

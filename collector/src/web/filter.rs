@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use std::cmp::Ordering;
 use trainmeter_analysis::Brief;
+use trainmeter_analysis::result::Status;
 
 /// An empty field allows anything.
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -31,6 +32,10 @@ fn has_word(run: &Brief, word: &str) -> bool {
 impl Filter {
     /// Without `sort`, the order stays.
     pub fn apply(&self, runs: &mut Vec<Brief>) -> Result<(), String> {
+        if !self.status.is_empty() {
+            serde_json::from_value::<Status>(self.status.as_str().into())
+                .map_err(|error| format!("status: {error}"))?;
+        }
         runs.retain(|run| {
             let fits = |wanted: &str, own: &str| wanted.is_empty() || wanted == own;
             fits(&self.name, &run.name)

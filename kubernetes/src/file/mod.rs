@@ -14,6 +14,8 @@ use std::collections::BTreeSet;
 
 pub struct File {
     pub name: String,
+    /// The line of a key that takes an earlier one's place.
+    pub repeated_key_line: Option<u64>,
     documents: Value,
     spots: spots::Spots,
     mistakes: RefCell<BTreeSet<(u64, String)>>,
@@ -38,10 +40,16 @@ impl File {
                 let uncommented = |line| if str::trim_start(line).starts_with("//") { "\n" } else { line };
                 text = text.split_inclusive('\n').map(uncommented).collect();
             }
-            anyhow::Ok((yaml::read(text.as_bytes())?, spots::find(&text)))
+            anyhow::Ok((yaml::read(text.as_bytes())?, spots::find(&text), yaml::repeated_key_line(&text)))
         };
-        let (documents, spots) = read().with_context(|| format!("cannot read {name}"))?;
-        Ok(Self { name: name.into(), documents: documents.into(), spots, mistakes: RefCell::default() })
+        let (documents, spots, repeated_key_line) = read().with_context(|| format!("cannot read {name}"))?;
+        Ok(Self {
+            name: name.into(),
+            repeated_key_line,
+            documents: documents.into(),
+            spots,
+            mistakes: RefCell::default(),
+        })
     }
 
     pub fn at(&self, pointer: &str) -> &Value {

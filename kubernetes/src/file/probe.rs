@@ -102,7 +102,7 @@ impl<'de> Deserializer<'de> for Probe<'_> {
         deserialize_i32 => visit_i32, "a whole number";
         deserialize_i64 => visit_i64, "a whole number";
         deserialize_u16 => visit_u16, "a whole number from 0 to 65535";
-        deserialize_u32 => visit_u32, "a whole number, 0 or more";
+        deserialize_u32 => visit_u32, "a whole number from 0 to 4294967295";
     }
 
     serde::forward_to_deserialize_any! {

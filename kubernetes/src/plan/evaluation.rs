@@ -18,7 +18,7 @@ pub struct Evaluation {
     /// DATASET_PATH
     #[arg(long, value_name = "PATH")]
     dataset_path: String,
-    /// METRICS_PATH, a folder; the metrics.json that the job writes there joins the result
+    /// METRICS_PATH: a folder whose metrics.json joins the result, or such a file itself
     #[arg(long, value_name = "PATH")]
     metrics_path: String,
     /// MODEL_VERSION
@@ -152,7 +152,10 @@ impl Evaluation {
     }
 
     fn pod_spec(&self, job_id: &str) -> Value {
-        let metrics_file = format!("{}/metrics.json", self.metrics_path.trim_end_matches('/'));
+        let metrics_file = match self.metrics_path.ends_with(".json") {
+            true => self.metrics_path.clone(),
+            false => format!("{}/metrics.json", self.metrics_path.trim_end_matches('/')),
+        };
         let own = [
             ("JOB_ID", job_id),
             ("MODEL_NAME", &self.model_name),

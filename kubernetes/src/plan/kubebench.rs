@@ -7,6 +7,7 @@ use crate::inject;
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use trainmeter_proto::json::number;
 
 pub const DATA: &str = "/kubebench/data";
 const EXPERIMENTS: &str = "/kubebench/experiments";
@@ -60,6 +61,9 @@ pub fn read(file: &File, at: &str, experiment: Option<&str>, options: &Options) 
     let name = experiment.or(parameters["name"].as_str()).unwrap_or(&stem);
     let mut job = Job::named(name, options);
     job.post = post(options, parameters["postJobImage"].as_str(), parameters.get("postJobArgs"));
+    for key in ["replicas", "num_worker"].into_iter().filter(|key| number(&parameters[key]) == Some(0.0)) {
+        file.mistake(&child(at, key), format!("`{key}` must be 1 or more"));
+    }
     let is_tf = ["num_worker", "num_ps", "batch_size"].iter().any(|key| parameters.get(key).is_some());
     let mut manifest = if is_tf { tf_job(file, at) } else { mpi_job(file, at) };
     manifest["metadata"] = json!({"name": job.run_id});

@@ -20,6 +20,7 @@ pub use kubebench::post_job;
 
 use crate::Json;
 use crate::file::File;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 /// What the command line adds to a file.
@@ -121,7 +122,51 @@ impl Plan {
             file.mistake("", "there is no job in it");
         }
         plan.settle_namespace(file);
+        plan.check_names(file);
+        let repeated =
+            |line| format!("{}:{line}: this key is given twice, and only the last counts", file.name);
+        plan.notes.extend(file.repeated_key_line.map(repeated));
+        if options.post_job_args.is_some()
+            && !plan.jobs.is_empty()
+            && plan.jobs.iter().all(|job| job.post.is_none())
+        {
+            file.mistake("", "--post-job-args needs --post-job-image");
+        }
         plan
+    }
+
+    fn check_names(&self, file: &File) {
+        let mut seen = BTreeSet::new();
+        for object in self.shared.iter().chain(self.jobs.iter().flat_map(|job| &job.objects)) {
+            if let (Some(origin), true) = (&object.origin, object.manifest["metadata"]["name"].is_string())
+                && !seen.insert(object.title())
+                && self.series.is_none()
+            {
+                file.mistake(
+                    &format!("{origin}/metadata/name"),
+                    format!("the file has {} twice", object.title()),
+                );
+            }
+        }
+    }
+
+    /// Files and flags together may mount two volumes at one path, which no cluster accepts.
+    pub fn check_mounts(&self) -> Result<(), String> {
+        for job in &self.jobs {
+            for container in job.templates().flat_map(|(template, _)| template["spec"]["containers"].items())
+            {
+                let mut seen = BTreeSet::new();
+                let mut paths =
+                    container["volumeMounts"].items().iter().map(|mount| mount["mountPath"].text());
+                if let Some(path) = paths.find(|path| !seen.insert(path.trim_end_matches('/'))) {
+                    return Err(format!(
+                        "{} would mount two volumes at {path}; give each a path of its own",
+                        job.title
+                    ));
+                }
+            }
+        }
+        Ok(())
     }
 
     fn settle_namespace(&mut self, file: &File) {

@@ -17,7 +17,7 @@ const MOST_PODS: u32 = 10_000;
 #[command(next_help_heading = "benchmark_configs.yml")]
 pub struct Flags {
     /// The port of each task [default: 5000]
-    #[arg(long)]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     port: Option<u16>,
     /// Goes before each benchmark's name in the names of its pods
     #[arg(long, alias = "name_prefix", value_name = "TEXT")]
@@ -99,7 +99,7 @@ pub fn read(file: &File, at: &str, options: &Options, plan: &mut Plan) {
             flags,
             image,
             name: &name,
-            prefix: dns_name(prefix.as_ref().unwrap_or(&name), 52),
+            prefix: distinct_prefix(prefix.as_ref().unwrap_or(&name)),
             tag: &job.tag,
         };
         for (role, count) in [("worker", config.worker_count), ("ps", config.ps_count)] {
@@ -114,6 +114,17 @@ pub fn read(file: &File, at: &str, options: &Options, plan: &mut Plan) {
             patch.add(&["spec", "containers", "0", "image"], image.clone().into())
         });
         plan.jobs.push(job);
+    }
+}
+
+/// Short enough for a Service's name. Two that differ only in what is cut off stay different.
+fn distinct_prefix(text: &str) -> String {
+    const LONGEST: usize = 52;
+    match dns_name(text, LONGEST + 2) {
+        whole if whole.len() <= LONGEST => whole,
+        _ => {
+            format!("{}-{:.8}", dns_name(text, LONGEST - 9), trainmeter_collector::sha256_of(text.as_bytes()))
+        }
     }
 }
 

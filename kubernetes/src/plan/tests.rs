@@ -68,7 +68,7 @@ fn all_mistakes_are_told_with_their_lines() {
         .replace("parallelism", "paralelism");
     let expected = [
         "f:4: `repeat` is not a key here; the nearest is `repeats`",
-        "f:5: `concurrency` must be a whole number, 0 or more",
+        "f:5: `concurrency` must be a whole number from 0 to 4294967295",
         "f:6: the template does not use ${{ lr }}, so its jobs would all be the same",
         "f:11: `paralelism` is not a key here; the nearest is `parallelism`",
         "f:15: `rl` is not in the matrix; the nearest is `lr`",

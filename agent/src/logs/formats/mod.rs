@@ -29,7 +29,7 @@ mod torchtitan;
 mod tqdm;
 
 use super::found::Found;
-use aho_corasick::AhoCorasick;
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use std::sync::LazyLock;
 
 /// Reads one rank's lines, in order.
@@ -89,7 +89,10 @@ pub fn hinted_formats(line: &str) -> u64 {
     static HINTS: LazyLock<(AhoCorasick, Vec<usize>)> = LazyLock::new(|| {
         let owned = |(index, format): (usize, &Entry)| format.hints.iter().map(move |hint| (*hint, index));
         let (hints, owners): (Vec<_>, _) = FORMATS.iter().enumerate().flat_map(owned).unzip();
-        (AhoCorasick::new(hints).expect("a few short hints"), owners)
+        (
+            AhoCorasick::builder().kind(Some(AhoCorasickKind::DFA)).build(hints).expect("a few short hints"),
+            owners,
+        )
     });
     let (hints, owners) = &*HINTS;
     let found = hints.find_overlapping_iter(line);

@@ -1,0 +1,421 @@
+//! Batches as columns of integers, in which samples take a fifth of the room. `Packed` in the proto has the format.
+//!
+//! Nothing is lost: a payload is taken apart only if putting it together again gives the same bytes.
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use prost::Message;
+use prost::encoding::{decode_varint, encode_varint, encoded_len_varint};
+use std::collections::HashMap;
+use trainmeter_proto::{Batch, Column, Packed, Record, Series, StoredBatch};
+
+/// The keys of `gpu_sample`, `host_sample` and `rdma_sample` in a payload, and of `values` in a sample.
+const SAMPLES: [u8; 3] = [9 << 3 | 2, 10 << 3 | 2, 11 << 3 | 2];
+const VALUES: u8 = 3 << 3 | 2;
+/// A frame is held whole while it is written or read.
+const MOST_NUMBERS: usize = 4 << 20;
+const MOST_VERBATIM_BYTES: usize = 4 << 20;
+
+// The columns: for each batch, for each record, for each series and place in it, and then its values.
+const HEAD: usize = 0;
+const RECORDS: usize = 1;
+const RECEIVED: usize = 2;
+const SENT: usize = 3;
+const OF_A_RECORD: usize = 4;
+const VERBATIM_BYTES: usize = 8;
+const BASE: usize = 9;
+const IS_CHAINED: usize = 10;
+const FIRST_VALUE: usize = 11;
+
+fn zigzag(value: i64) -> u64 {
+    (value << 1 ^ value >> 63) as u64
+}
+
+fn unzigzag(value: u64) -> i64 {
+    (value >> 1) as i64 ^ -((value & 1) as i64)
+}
+
+/// How many whole bytes of a number have a plane each, and how many bits the rest take.
+fn planes(bits: u32) -> (usize, usize) {
+    match bits as usize % 8 {
+        0 => (bits as usize / 8, 0),
+        rest => (bits as usize / 8, rest.next_power_of_two()),
+    }
+}
+
+fn write_column(numbers: &[u64]) -> Column {
+    let bits = 64 - numbers.iter().fold(0, |all, number| all | number).leading_zeros();
+    let ((whole, rest), mut bytes) = (planes(bits), Vec::new());
+    for plane in 0..whole {
+        bytes.extend(numbers.iter().map(|number| (number >> (8 * plane)) as u8));
+    }
+    if rest > 0 {
+        let joined = |numbers: &[u64]| {
+            numbers.iter().rev().fold(0, |byte, number| byte << rest | number >> (8 * whole)) as u8
+        };
+        bytes.extend(numbers.chunks(8 / rest).map(joined));
+    }
+    Column { count: numbers.len() as u64, bits, planes: bytes }
+}
+
+fn read_column(column: &Column) -> Result<std::vec::IntoIter<u64>> {
+    let (count, (whole, rest)) = (column.count as usize, planes(column.bits));
+    ensure!(
+        column.bits <= 64
+            && count <= 8 * MOST_NUMBERS
+            && column.planes.len() == count * whole + (count * rest).div_ceil(8),
+        "a column has the wrong size"
+    );
+    let mut numbers = vec![0; count];
+    for plane in 0..whole {
+        numbers
+            .iter_mut()
+            .zip(&column.planes[plane * count..])
+            .for_each(|(number, &byte)| *number |= u64::from(byte) << (8 * plane));
+    }
+    if rest > 0 {
+        for (numbers, &byte) in numbers.chunks_mut(8 / rest).zip(&column.planes[whole * count..]) {
+            for (place, number) in numbers.iter_mut().enumerate() {
+                *number |= (u64::from(byte) >> (place * rest) & ((1 << rest) - 1)) << (8 * whole);
+            }
+        }
+    }
+    Ok(numbers.into_iter())
+}
+
+/// Unless it has needless bytes.
+fn shortest_varint(bytes: &mut &[u8]) -> Option<u64> {
+    let before = bytes.len();
+    decode_varint(bytes).ok().filter(|&value| encoded_len_varint(value) == before - bytes.len())
+}
+
+/// A sample's bytes before its values, and those values.
+fn take_apart<'a>(payload: &'a [u8], values: &mut Vec<i64>) -> Option<&'a [u8]> {
+    let mut rest = payload.split_first().filter(|(key, _)| SAMPLES.contains(key))?.1;
+    shortest_varint(&mut rest).filter(|&length| length == rest.len() as u64)?;
+    let sample = rest;
+    while let [key, after @ ..] = rest {
+        let opening = &sample[..sample.len() - rest.len()];
+        rest = after;
+        let length = shortest_varint(&mut rest).filter(|_| key & 0x87 == 2)? as usize;
+        if *key == VALUES && length == rest.len() {
+            values.clear();
+            while !rest.is_empty() {
+                values.push(unzigzag(shortest_varint(&mut rest)?));
+            }
+            return Some(opening);
+        }
+        rest = rest.get(length..)?;
+    }
+    None
+}
+
+#[derive(Default)]
+struct Head {
+    /// Of its last record: the sequence, the monotonic time, the wall clock's lead, and the series.
+    last: [i64; 4],
+    /// By key, count and opening.
+    series: HashMap<Vec<u8>, usize>,
+}
+
+#[derive(Default)]
+pub struct Packer {
+    packed: Packed,
+    heads: Vec<Head>,
+    head_indexes: HashMap<Vec<u8>, usize>,
+    columns: [Vec<u64>; FIRST_VALUE],
+    /// Of each series, row after row.
+    values: Vec<Vec<i64>>,
+    last_received_ns: i64,
+    numbers: usize,
+}
+
+impl Packer {
+    pub fn is_empty(&self) -> bool {
+        self.heads.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.numbers >= MOST_NUMBERS || self.packed.verbatim.len() >= MOST_VERBATIM_BYTES
+    }
+
+    pub fn push(&mut self, mut stored: StoredBatch) {
+        let received_ns = std::mem::take(&mut stored.received_unix_ns);
+        let taken = stored
+            .batch
+            .as_mut()
+            .map(|batch| (std::mem::take(&mut batch.records), std::mem::take(&mut batch.sent_unix_ns)));
+        let (records, sent_ns) = taken.unwrap_or_default();
+        let index = *self.head_indexes.entry(stored.encode_to_vec()).or_insert_with(|| {
+            self.packed.heads.push(stored);
+            self.heads.push(Head::default());
+            self.heads.len() - 1
+        });
+        let since_ns = received_ns.wrapping_sub(std::mem::replace(&mut self.last_received_ns, received_ns));
+        let of_batch = [
+            (HEAD, index as u64),
+            (RECORDS, records.len() as u64),
+            (RECEIVED, zigzag(since_ns)),
+            (SENT, zigzag(received_ns.wrapping_sub(sent_ns))),
+        ];
+        of_batch.into_iter().for_each(|(column, number)| self.columns[column].push(number));
+
+        let (head, mut values, mut name) = (&mut self.heads[index], Vec::new(), Vec::new());
+        for Record { sequence, monotonic_ns, unix_ns, payload } in records {
+            let mut series = 0;
+            if let Some(opening) =
+                take_apart(&payload, &mut values).filter(|_| (1..256).contains(&values.len()))
+            {
+                name.clear();
+                name.extend([payload[0], values.len() as u8]);
+                name.extend(opening);
+                series = head.series.get(&name).copied().unwrap_or_else(|| {
+                    self.packed.series.push(Series {
+                        key: payload[0].into(),
+                        opening: opening.into(),
+                        width: values.len() as u32,
+                        rows: 0,
+                    });
+                    self.values.push(Vec::new());
+                    head.series.insert(name.clone(), self.values.len());
+                    self.values.len()
+                });
+                self.packed.series[series - 1].rows += 1;
+                self.values[series - 1].extend(&values);
+                self.numbers += values.len();
+            } else {
+                self.columns[VERBATIM_BYTES].push(payload.len() as u64);
+                self.packed.verbatim.extend(&payload[..]);
+            }
+            for (place, now) in
+                [sequence as i64, monotonic_ns, unix_ns.wrapping_sub(monotonic_ns), series as i64]
+                    .into_iter()
+                    .enumerate()
+            {
+                self.columns[OF_A_RECORD + place]
+                    .push(zigzag(now.wrapping_sub(std::mem::replace(&mut head.last[place], now))));
+            }
+            self.numbers += 4;
+        }
+    }
+
+    pub fn finish(mut self) -> Packed {
+        let width = self.packed.series.iter().map(|series| series.width as usize).max().unwrap_or(0);
+        let (mut of_values, mut own, mut numbers) = (Vec::new(), Vec::new(), Vec::new());
+        for place in 0..width {
+            numbers.clear();
+            for (series, values) in self
+                .packed
+                .series
+                .iter()
+                .zip(&self.values)
+                .filter(|(series, _)| series.width as usize > place)
+            {
+                own.clear();
+                own.extend(values[place..].iter().step_by(series.width as usize));
+                let least = own.iter().copied().min().unwrap_or(0);
+                let steps = || own.windows(2).map(|pair| zigzag(pair[1].wrapping_sub(pair[0])));
+                let offsets = || own.iter().map(|value| value.wrapping_sub(least) as u64);
+                // A counter is smaller as its steps, and noise as its distance from the least.
+                let is_chained =
+                    steps().fold(0, u64::saturating_add) < offsets().fold(0, u64::saturating_add);
+                self.columns[BASE].push(zigzag(if is_chained { own[0] } else { least }));
+                self.columns[IS_CHAINED].push(is_chained.into());
+                if is_chained {
+                    numbers.extend([0].into_iter().chain(steps()))
+                } else {
+                    numbers.extend(offsets())
+                }
+            }
+            of_values.push(write_column(&numbers));
+        }
+        self.packed.columns =
+            self.columns.iter().map(|numbers| write_column(numbers)).chain(of_values).collect();
+        self.packed
+    }
+}
+
+/// Gives the batches back one at a time, so that their records are never all in memory.
+pub struct Unpacker {
+    heads: Vec<(StoredBatch, [i64; 4])>,
+    columns: Vec<std::vec::IntoIter<u64>>,
+    /// Each with its values, row after row, and how many of those have been given.
+    series: Vec<(Series, Vec<i64>, usize)>,
+    verbatim: Bytes,
+    last_received_ns: i64,
+}
+
+const SHORT: &str = "a column is too short";
+
+impl Unpacker {
+    pub fn new(packed: Packed) -> Result<Self> {
+        let (fixed, of_values) =
+            packed.columns.split_at_checked(FIRST_VALUE).context("columns are missing")?;
+        let mut columns = fixed.iter().map(read_column).collect::<Result<Vec<_>>>()?;
+        let sizes = || packed.series.iter().map(|series| series.width as usize * series.rows as usize);
+        let is_sound =
+            packed.series.iter().all(|series| (1..=of_values.len()).contains(&(series.width as usize)));
+        ensure!(
+            is_sound && sizes().fold(0, usize::saturating_add) <= 8 * MOST_NUMBERS,
+            "a series has the wrong size"
+        );
+        let mut values = Vec::from_iter(sizes().map(|size| vec![0; size]));
+        for (place, column) in of_values.iter().enumerate() {
+            let mut numbers = read_column(column)?;
+            for (series, values) in
+                packed.series.iter().zip(&mut values).filter(|(series, _)| series.width as usize > place)
+            {
+                let (mut base, is_chained) =
+                    (unzigzag(columns[BASE].next().context(SHORT)?), columns[IS_CHAINED].next() == Some(1));
+                ensure!(numbers.len() >= series.rows as usize, SHORT);
+                for (row, number) in values.chunks_exact_mut(series.width as usize).zip(&mut numbers) {
+                    row[place] = base.wrapping_add(if is_chained { unzigzag(number) } else { number as i64 });
+                    base = if is_chained { row[place] } else { base };
+                }
+            }
+        }
+        Ok(Self {
+            heads: packed.heads.into_iter().map(|head| (head, [0; 4])).collect(),
+            columns,
+            series: packed
+                .series
+                .into_iter()
+                .zip(values)
+                .map(|(series, values)| (series, values, 0))
+                .collect(),
+            verbatim: packed.verbatim.into(),
+            last_received_ns: 0,
+        })
+    }
+
+    fn batch(&mut self, head: u64) -> Option<StoredBatch> {
+        let (head, last) = self.heads.get_mut(head as usize)?;
+        let mut next = |column: usize| self.columns[column].next();
+        self.last_received_ns = self.last_received_ns.wrapping_add(unzigzag(next(RECEIVED)?));
+        let (sent_unix_ns, mut payloads, mut parts) =
+            (self.last_received_ns.wrapping_sub(unzigzag(next(SENT)?)), Vec::new(), Vec::new());
+        for _ in 0..next(RECORDS)? {
+            for (place, number) in last.iter_mut().enumerate() {
+                *number = number.wrapping_add(unzigzag(next(OF_A_RECORD + place)?));
+            }
+            let start = payloads.len();
+            if last[3] == 0 {
+                let length =
+                    Some(next(VERBATIM_BYTES)? as usize).filter(|&length| length <= self.verbatim.len())?;
+                payloads.extend(&self.verbatim.split_to(length)[..]);
+            } else {
+                let (series, values, given) = self.series.get_mut((last[3] as usize).wrapping_sub(1))?;
+                let row = values.get(*given..*given + series.width as usize)?;
+                *given += row.len();
+                let length = row.iter().map(|&value| encoded_len_varint(zigzag(value))).sum::<usize>();
+                payloads.push(series.key as u8);
+                encode_varint(
+                    (series.opening.len() + 1 + encoded_len_varint(length as u64) + length) as u64,
+                    &mut payloads,
+                );
+                payloads.extend(&series.opening);
+                payloads.push(VALUES);
+                encode_varint(length as u64, &mut payloads);
+                row.iter().for_each(|&value| push_varint(zigzag(value), &mut payloads));
+            }
+            parts.push((*last, start..payloads.len()));
+        }
+        let payloads = Bytes::from(payloads);
+        let record = |([sequence, monotonic_ns, lead_ns, _], span): ([i64; 4], _)| Record {
+            sequence: sequence as u64,
+            monotonic_ns,
+            unix_ns: monotonic_ns.wrapping_add(lead_ns),
+            payload: payloads.slice(span),
+        };
+        let StoredBatch { batch, observed, .. } = head.clone();
+        let batch = batch.map(|batch| Batch {
+            records: parts.into_iter().map(record).collect(),
+            sent_unix_ns,
+            ..batch
+        });
+        Some(StoredBatch { batch, observed, received_unix_ns: self.last_received_ns })
+    }
+}
+
+/// prost's own goes through `BufMut`, which is several times slower for a `Vec`.
+fn push_varint(mut value: u64, bytes: &mut Vec<u8>) {
+    while value >= 0x80 {
+        bytes.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    bytes.push(value as u8);
+}
+
+impl Iterator for Unpacker {
+    type Item = Result<StoredBatch>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let head = self.columns[HEAD].next()?;
+        Some(self.batch(head).context(SHORT))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use trainmeter_proto::{Kind, Sample, Source};
+
+    fn number(rng: &mut fastrand::Rng) -> i64 {
+        if rng.u8(..20) == 0 {
+            *rng.choice(&[i64::MIN, i64::MAX]).unwrap()
+        } else {
+            rng.i64(..) >> rng.u32(..64)
+        }
+    }
+
+    fn batches(rng: &mut fastrand::Rng) -> Vec<StoredBatch> {
+        let shift = rng.u32(..64);
+        let record = |rng: &mut fastrand::Rng| {
+            let values = Vec::from_iter((0..rng.usize(..4)).map(|_| number(rng) >> shift));
+            let sample =
+                Sample { subject: "x".repeat(100 * rng.usize(..3)), metrics: vec![1; values.len()], values };
+            let mut payload =
+                rng.choice([Kind::GpuSample, Kind::HostSample]).unwrap()(sample).into_payload_bytes();
+            // As a newer agent, or a broken one, might send it.
+            if rng.u8(..4) == 0 {
+                let at = rng.usize(..payload.len());
+                payload[at] = *rng.choice(&[0, 0x80, VALUES, rng.clone().u8(..)]).unwrap();
+            }
+            Record {
+                sequence: number(rng) as u64,
+                monotonic_ns: number(rng),
+                unix_ns: number(rng),
+                payload: payload.into(),
+            }
+        };
+        let batch = |_| {
+            let source = Some(Source { instance: rng.u64(..2), ..Source::default() });
+            let batch = Batch {
+                source,
+                records: (0..rng.usize(..30)).map(|_| record(rng)).collect(),
+                sent_unix_ns: number(rng),
+                urgent: rng.bool(),
+            };
+            StoredBatch { batch: Some(batch), received_unix_ns: number(rng), observed: None }
+        };
+        (0..8).map(batch).collect()
+    }
+
+    #[test]
+    fn any_batches_come_back_byte_for_byte_and_damage_is_no_panic() {
+        for seed in 0..500 {
+            let (rng, mut packer) = (&mut fastrand::Rng::with_seed(seed), Packer::default());
+            let batches = batches(rng);
+            batches.iter().for_each(|batch| packer.push(batch.clone()));
+            let mut packed = packer.finish();
+            assert_eq!(
+                Unpacker::new(packed.clone()).unwrap().collect::<Result<Vec<_>>>().unwrap(),
+                batches,
+                "seed {seed}"
+            );
+            let (first, second) = (rng.usize(..packed.columns.len()), rng.usize(..packed.columns.len()));
+            packed.columns.swap(first, second);
+            Unpacker::new(packed).into_iter().flatten().for_each(drop);
+        }
+    }
+}
