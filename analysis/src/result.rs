@@ -272,6 +272,11 @@ pub(crate) fn timestamp(unix_s: f64) -> Option<String> {
     Some(jiff::Timestamp::from_second(unix_s.floor() as i64).ok()?.to_string())
 }
 
+/// To the millisecond, since a script may store many logs in a second.
+pub(crate) fn fine_timestamp(unix_s: f64) -> Option<String> {
+    Some(format!("{:.3}", jiff::Timestamp::from_millisecond((unix_s * 1e3) as i64).ok()?))
+}
+
 /// Seven significant digits: more than any measurement has, and no `0.30000000000000004`.
 pub(crate) fn tidy(value: f64) -> f64 {
     format!("{value:.6e}").parse::<f64>().unwrap_or(value) + 0.0

@@ -83,7 +83,7 @@ impl Fold {
             started_at: span.and_then(|(start_s, _)| timestamp(start_s)),
             ended_at: span.filter(|_| has_ended).and_then(|(_, end_s)| timestamp(end_s)),
             duration_s: span.map(|(start_s, end_s)| ((end_s - start_s) * 1e3).round() / 1e3),
-            stored_at: stored.and_then(|attempt| timestamp(attempt.started_s)),
+            stored_at: stored.and_then(|attempt| fine_timestamp(attempt.started_s)),
             attempts,
             steps: report.steps.clone(),
             throughput: report.throughput.clone(),

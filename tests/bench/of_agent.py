@@ -31,6 +31,11 @@ for step in range(1, 10**9):
     if step % int(sys.argv[2]) == 0:
         time.sleep(0.1)
 """
+PEAK_KIB = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1], shell=True, stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 TRAINER = """
 import json, os, random, time
 weights, inputs = [0.0] * 256, [random.random() for _ in range(256)]
@@ -113,7 +118,8 @@ def write_log(path: Path, size_bytes: int, steps_every: int) -> None:
     rng, step = random.Random(1), 0
     others = [
         f"[2026-01-05 09:00:{rng.randrange(60):02},{rng.randrange(1000):03}] [INFO] [loader.py:{rng.randrange(900)}] "
-        f"rank {rng.randrange(64)} opened shard-{rng.randrange(99999):05}.bin and queued {rng.randrange(4096)} documents\n"
+        f"rank {rng.randrange(64)} opened shard-{rng.randrange(99999):05}.bin "
+        f"and queued {rng.randrange(4096)} documents\n"
         for _ in range(5000)
     ]
     with path.open("w") as log:
@@ -122,8 +128,9 @@ def write_log(path: Path, size_bytes: int, steps_every: int) -> None:
                 step += 1
                 log.write(
                     f" [2026-01-05 09:00:00] iteration {step:8}/ 9000000 | consumed samples: {512 * step:12} | "
-                    f"elapsed time per iteration (ms): {rng.gauss(3200, 20):.1f} | throughput per GPU (TFLOP/s/GPU): 412.7 | "
-                    f"learning rate: 3.000000E-04 | global batch size:   512 | lm loss: {rng.random():.6E} | grad norm: 0.412 |\n"
+                    f"elapsed time per iteration (ms): {rng.gauss(3200, 20):.1f} | "
+                    f"throughput per GPU (TFLOP/s/GPU): 412.7 | learning rate: 3.000000E-04 | "
+                    f"global batch size:   512 | lm loss: {rng.random():.6E} | grad norm: 0.412 |\n"
                 )
                 log.writelines(rng.choices(others, k=steps_every - 1))
 
@@ -161,11 +168,14 @@ def parse(bench: Bench) -> None:
     row("`parse`, with 1 line in 10 a step", f"{speed:.0f} MB/s", "200 MB/s", speed >= 200)
     peaks = []
     for size in (50_000_000, 1_000_000_000):
-        script = "import resource, subprocess, sys; subprocess.run(sys.argv[1], shell=True, stdout=-3); print(resource.getrusage(-1).ru_maxrss)"
         peaks.append(
             int(
                 bench.call(
-                    sys.executable, "-S", "-c", script, f"yes 'opened a shard' | head -c {size} | {TRAINMETER} parse -"
+                    sys.executable,
+                    "-S",
+                    "-c",
+                    PEAK_KIB,
+                    f"yes 'opened a shard' | head -c {size} | {TRAINMETER} parse -",
                 )
             )
             / 1024

@@ -78,7 +78,8 @@ def fleet(bench: Bench) -> None:
     cores, peak = cpu_s([collector]) / (time.time() - began), peak_mib(collector)
     result = json.loads((run / "result/result.json").read_text())
     lost = sent["records"] - result["completeness"]["records"]
-    figure = f"{cores:.2f} cores, {peak:.0f} MiB, {lost} of {sent['records']:,} records lost; result after {result_s:.0f} s, tables after {files_s:.0f} s"
+    figure = f"{cores:.2f} cores, {peak:.0f} MiB, {lost} of {sent['records']:,} records lost; "
+    figure += f"result after {result_s:.0f} s, tables after {files_s:.0f} s"
     row(
         "2,048 agents of 8 GPUs for 10 minutes",
         figure,
@@ -126,7 +127,8 @@ def long_run(_: Bench) -> None:
             wait_for_file(bench.folder / "experiments/it/manifest.json")
             figures.append((peak_mib(collector), live_s, cpu_s([collector])))
     (short_mib, _, short_s), (long_mib, live_s, long_s) = figures
-    figure = f"{short_mib:.0f} and {long_mib:.0f} MiB; {short_s:.0f} and {long_s:.0f} CPU s in all; a live result in {live_s:.2f} s"
+    figure = f"{short_mib:.0f} and {long_mib:.0f} MiB; {short_s:.0f} and {long_s:.0f} CPU s in all; "
+    figure += f"a live result in {live_s:.2f} s"
     row(
         "64 GPUs for 2.1 and 21 days",
         figure,
@@ -151,7 +153,8 @@ def many_runs(_: Bench) -> None:
             ending_s = bench.timed_s(AGENT, "run", "--collector", url, "--", "true")
             figures.append((peak_mib(collector), ending_s, bench.timed_s(TRAINMETER, "list")))
     few, many = figures
-    figure = f"{few[0]:.0f} and {many[0]:.0f} MiB; a run ends in {few[1]:.2f} and {many[1]:.2f} s; `list` takes {few[2]:.2f} and {many[2]:.2f} s"
+    figure = f"{few[0]:.0f} and {many[0]:.0f} MiB; a run ends in {few[1]:.2f} and {many[1]:.2f} s; "
+    figure += f"`list` takes {few[2]:.2f} and {many[2]:.2f} s"
     row(
         "A store of 1,000 and 10,000 runs",
         figure,

@@ -39,6 +39,14 @@ class VersionOne(Case):
             self.assert_holds(json.loads(self.trainmeter("rebuild", run, "--json").stdout), result)
         self.assertEqual({path: path.read_bytes() for path in outputs}, outputs)
 
+    def test_a_pack_in_columns_gives_the_same_result_and_output(self):
+        shutil.copytree(FIXTURE / "store-with-columns", self.folder / "kept")
+        run = self.folder / "kept/packed"
+        old, output = json.loads((run / "result/result.json").read_text()), (run / "output/worker-0.log").read_bytes()
+        self.trainmeter("verify", "--store", "kept")
+        self.assert_holds(json.loads(self.trainmeter("rebuild", "packed", "--store", "kept", "--json").stdout), old)
+        self.assertEqual((run / "output/worker-0.log").read_bytes(), output)
+
     def test_its_spool_is_delivered_into_the_run_that_its_key_is_bound_to(self):
         shutil.copytree(FIXTURE / "spool", self.folder / "spool")
         self.trainmeter("ship", "--spool", "spool")

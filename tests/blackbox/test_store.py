@@ -278,3 +278,17 @@ class S3(Suite, InBucket, Case):
         self.trainmeter("run", "--store", f"s3://{self.bucket}", "--run-id", "it", "--", "true")
         self.assertIn("it/manifest.json", minio.keys(self.bucket))
         self.assertIn(b"succeeded", self.trainmeter("list", "--store", f"s3://{self.bucket}/").stdout)
+
+
+@readers
+class Queries(Case):
+    def test_the_manuals_queries_over_a_whole_store(self):
+        for run in "ab":
+            self.trainmeter("run", "--run-id", run, "--name", "n", "--", *stepping(50, samples=8), env=gpus())
+        self.trainmeter("run", "--run-id", "failed", "--", "false", code=1)
+        queries = re.findall(r"(?s)```sql\n(.*?)```", (ROOT / "docs/store.md").read_text())
+        hottest, steps, ((name, unit, steady, gpu_hours),) = map(self.query, queries)
+        self.assertEqual([row[3:] for row in hottest], [[300, 2], [400, 2]])
+        self.assertEqual([(run, round(median_s, 4)) for run, median_s, _ in steps], [("a", 0.01), ("b", 0.01)])
+        self.assertEqual((name, unit, round(steady)), ("n", "samples/s", 800))
+        self.assert_near(gpu_hours, sum(2 * self.result(run)["duration_s"] for run in "ab") / 3600, 0.001)
