@@ -3,7 +3,7 @@
 use crate::findings::Pulse;
 use crate::hardware::Host;
 use crate::output::OutputLog;
-use crate::result::Status;
+use crate::result::{Status, TERMINATED};
 use trainmeter_proto::{Exit, Fate, Machine, Observed, Record, Source, Start, StoredBatch, names};
 
 /// A smaller difference between two clocks may be the network's delay.
@@ -95,9 +95,10 @@ impl Attempt {
         Some(match exit.code {
             None if self.start.saved_log => (Status::Unknown, "log_ended"),
             None if exit.unseen => (Status::Lost, "went_silent"),
+            Some(0) if exit.stop_signal.is_some() => (Status::Succeeded, TERMINATED),
             Some(0) => (Status::Succeeded, "exited"),
             _ if !exit.start_error.is_empty() => (Status::Failed, "not_started"),
-            _ if exit.stop_signal.is_some() => (Status::Failed, "terminated"),
+            _ if exit.stop_signal.is_some() => (Status::Failed, TERMINATED),
             _ if killed_for_memory => (Status::Failed, "oom_killed"),
             None => (Status::Failed, "killed"),
             _ if exit.signal.is_some() => (Status::Failed, "signal"),

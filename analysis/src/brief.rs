@@ -1,6 +1,6 @@
 //! The part of a result that lists need. Its size does not grow with the job's.
 
-use crate::result::{Efficiency, RunResult, Status, Steps, Throughput};
+use crate::result::{Efficiency, RunResult, Status, Steps, TERMINATED, Throughput};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use std::collections::{BTreeMap, BTreeSet};
@@ -73,6 +73,7 @@ impl Brief {
     /// It ran to its end. A saved log is given the benefit of the doubt.
     pub fn is_good(&self) -> bool {
         matches!(self.status, Status::Succeeded | Status::Unknown)
+            && self.end_reason.as_deref() != Some(TERMINATED)
             && !SPOILERS.iter().any(|kind| self.finding_kinds.contains(*kind))
     }
 

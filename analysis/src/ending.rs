@@ -2,7 +2,7 @@
 
 use crate::Now;
 use crate::attempt::{Attempt, latest_of_each_member};
-use crate::result::Status;
+use crate::result::{Status, TERMINATED};
 
 pub struct Ending {
     pub status: Status,
@@ -47,7 +47,8 @@ pub fn decide(attempts: &[Attempt], now: Now) -> Ending {
     let verdict = |attempt: &Attempt| attempt.verdict().unwrap_or((Status::Lost, "went_silent"));
     // Of equally bad ends the first, since it usually caused the others.
     let worst = deciders.iter().max_by(|a, b| {
-        let by_status = verdict(a).0.cmp(&verdict(b).0);
+        let gravity = |attempt| (verdict(attempt).0, verdict(attempt) == (Status::Succeeded, TERMINATED));
+        let by_status = gravity(a).cmp(&gravity(b));
         by_status.then(b.last_s().total_cmp(&a.last_s()))
     });
     let (status, reason) = match worst.filter(|_| ended).map(|attempt| verdict(attempt)) {

@@ -6,6 +6,9 @@ use std::collections::BTreeMap;
 
 pub const SCHEMA_VERSION: u32 = 1;
 
+/// The `end_reason` of a job that was told to stop from outside. It may still have exited with 0.
+pub const TERMINATED: &str = "terminated";
+
 /// Why each absent figure is absent, by its path in the result.
 pub type Missing = BTreeMap<String, String>;
 

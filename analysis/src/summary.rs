@@ -244,7 +244,13 @@ fn gpus(result: &RunResult) -> Vec<String> {
         let name = format!("{} x {}", model.len(), model[0].name.as_deref().unwrap_or("unnamed GPU"));
         Vec::from_iter([name].into_iter().chain(parts.into_iter().flatten())).join(", ")
     };
-    let lines = Vec::from_iter(gpus.chunk_by(|a, b| a.name == b.name).map(line));
+    let mut lines = Vec::from_iter(gpus.chunk_by(|a, b| a.name == b.name).map(line));
+    let members =
+        std::collections::BTreeSet::from_iter(result.attempts.iter().map(|attempt| &attempt.member));
+    let nodes = std::collections::BTreeSet::from_iter(gpus.iter().map(|gpu| &gpu.node));
+    lines.extend(
+        (nodes.len() > members.len()).then(|| "not all at once: the job has moved between nodes".into()),
+    );
     if lines.is_empty() { vec![none(result, "gpus")] } else { lines }
 }
 

@@ -75,6 +75,10 @@ pub fn has_started(pod: &Value) -> bool {
     pod["status"]["containerStatuses"].items().iter().any(has_run)
 }
 
+pub fn lacks_room(pod: &Value) -> bool {
+    condition(pod, &["PodScheduled"], "False").is_some()
+}
+
 /// The pod and the container whose log most likely has the job's output.
 pub fn most_telling(pods: &[Value]) -> Option<(&str, &str)> {
     let leads = |pod: &&Value| ["launcher", "master", "chief"].iter().any(|role| name(pod).contains(role));

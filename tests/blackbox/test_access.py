@@ -83,6 +83,13 @@ class Tokens(Guarded):
         }
         self.assertEqual((seen["red"], seen["blue"], len(seen["admin"])), (["red", "red"], ["blue"], 4))
 
+    def test_a_namespace_cannot_take_a_folder_of_other_peoples_files(self):
+        (self.store / "old/config").mkdir(parents=True)
+        (self.store / "old/config/notes").write_text("private")
+        self.serve()
+        self.assert_one_warning(self.run_as("blue", "--run-id", "old"), "outside this token's namespace")
+        self.assertEqual(self.get("/api/v1/runs/old/files/config/notes", "blue")[0], 404)
+
     @tier("grpcurl", GRPCURL, "grpcurl")
     def test_deriving_is_reading(self):
         self.serve()

@@ -3,7 +3,7 @@
 import json
 from xml.etree import ElementTree
 
-from harness import Case, python
+from harness import TRAINMETER, Case, python, stepping
 from standin import gpus
 
 
@@ -49,6 +49,30 @@ class Compare(Case):
         for run, speed in [("b", 1000), ("c", 1000), ("a", 500)]:
             self.parsed(run, speed)
         self.assertEqual(json.loads(self.compare("name=n name=n,last=1 --json", 4))["candidate"], ["a"])
+
+    def test_a_baseline_is_from_before_its_candidate(self):
+        for run, speed in [("a", 1000), ("b", 500), ("c", 500)]:
+            self.parsed(run, speed)
+        self.assertEqual(json.loads(self.compare("name=n,last=1 b --json", 4))["baseline"], ["a"])
+
+    def test_an_unreadable_run_is_not_passed_over_for_an_older_one(self):
+        for run in "abc":
+            self.parsed(run, 1000)
+        (self.store / "c/result/result.json").write_text('{"schema_version": 2}')
+        server = self.http_url(self.collector("--http", "127.0.0.1:0")[0])
+        for flags in ("", f"--server {server}"):
+            self.assertIn("c cannot be read", self.compare(f"name=n name=n,last=1 {flags}", 3))
+        self.compare("name=n b", 0)
+
+    def test_a_job_that_was_stopped_and_exited_with_0_is_no_baseline(self):
+        self.parsed("base", 800)
+        job = ["sh", "-c", 'trap "exit 0" TERM; "$@"; echo ready; while :; do sleep 0.05; done', "sh"]
+        process = self.start(TRAINMETER, "run", "--run-id", "it", "--name", "n", "--", *job, *stepping(50, samples=32))
+        process.stdout.readline()
+        process.terminate()
+        self.finish(process)
+        self.assertIn("was told to stop", self.compare("base it", 3))
+        self.assertIn("no other good run", self.compare("name=n base", 3))
 
     def test_a_loss_that_is_no_number_is_a_regression_and_no_baseline(self):
         for run, loss in [("sound", "7.0"), ("nan", "nan")]:

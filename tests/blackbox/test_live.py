@@ -88,6 +88,23 @@ class Live(Case):
         self.assertEqual(named, [("xid", uuid(1)), ("nan_loss", "job"), ("slow_gpu", uuid(3)), ("nccl_sockets", "job")])
         self.assertIn(b"Xid 48: an uncorrectable memory error", self.last.stderr)
 
+    def test_ranks_that_wait_for_a_dead_one_hang(self):
+        flags = ["--collector", self.collector()[1], "--run-id", "it", "--agents", "2", "--rank"]
+        waiting = self.start(TRAINMETER, "run", *flags, "0", "--", "sh", "-c", "echo ready; exec sleep 600")
+        waiting.stdout.readline()
+        self.trainmeter("run", *flags, "1", "--", "sh", "-c", '"$@"; exit 1', "sh", *stepping(40), code=1)
+        wait_for(lambda: "hang" in findings(self.result()), "the hang")
+        waiting.terminate()
+        self.finish(waiting, 143)
+
+    def test_a_job_that_has_moved_did_not_run_on_both_nodes_at_once(self):
+        for node, driver, code in [(0, "550.1", 1), (1, "570.2", 0)]:
+            job = ["sh", "-c", f"echo 'n:1:1 [0] NCCL INFO Using network Socket'; sleep 1; exit {code}"]
+            env = {**gpus(f"healthy=1 driver={driver}", visible=str(node)), "TRAINMETER_NODE": f"node-{node}"}
+            result = self.measure(job, env=env, code=code)
+        self.assertEqual((len(result["gpus"]), findings(result)), (2, []))
+        self.assertIn(b"not all at once", self.last.stderr)
+
     def test_a_healthy_run_under_a_power_cap_has_no_finding(self):
         self.assertEqual(findings(self.measure(stepping(60, 0.1), "--interval", "200ms", env=gpus("healthy=1"))), [])
 

@@ -84,6 +84,31 @@ class Submit(OnCluster):
             self.trainmeter(*submit, "--resume").stdout.decode(), r"\n2 +30 +2 of 2 +2 +900.0 samples/s +0.0% +75.0%"
         )
 
+    def test_resuming_leaves_others_jobs_at_ctrl_c_and_does_a_failed_post_again(self):
+        submit = self.write({"name": "long", "template": job("any", template(ENDLESS))})
+        self.trainmeter(*submit, "--detach")
+        self.wait_for_steps(10)
+        process = self.start(TRAINMETER, *submit, "--resume")
+        while b"running" not in (line := process.stderr.readline()):
+            self.assertTrue(line)
+        process.send_signal(signal.SIGINT)
+        self.finish(process, 130)
+        self.assertEqual(len(self.get("jobs")), 1)
+
+        submit = self.write({"name": "short", "post": "cat score", "template": job("any", template("steps 5"))})
+        self.trainmeter(*submit, code=1)
+        (self.folder / "score").write_text('{"score": 1}')
+        done = self.trainmeter(*submit, "--resume", "--json")
+        self.assertIn(b"0 jobs to run", done.stderr)
+        self.assertEqual(json.loads(done.stdout)["jobs"][0]["result"]["metrics"], {"score": 1})
+
+    def test_an_earlier_run_of_the_same_id_is_not_taken_for_this_one(self):
+        named = variables(TRAINMETER_RUN_ID=self.namespace)
+        self.trainmeter(*self.write(job("first", template("steps 5", env=named))))
+        endless = pod("second", ENDLESS, env=named)
+        endless["spec"]["restartPolicy"] = "Always"
+        self.assertIn("timeout of 5s", self.failure(endless, flags=["--timeout", "5s"]))
+
     def test_each_node_gets_a_job(self):
         self.kubectl("label node node --overwrite pool=test")
         self.env["KUBECONFIG"] = os.environ["KUBECONFIG"]

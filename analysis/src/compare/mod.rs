@@ -8,7 +8,7 @@ mod selector;
 pub use selector::Selector;
 
 use crate::brief::SPOILERS;
-use crate::result::{Status, Throughput, tidy};
+use crate::result::{Status, TERMINATED, Throughput, tidy};
 use crate::summary::number;
 use crate::{Brief, RunResult, Setup};
 use direction::more_is_better;
@@ -93,6 +93,14 @@ pub fn tolerance(text: &str) -> Result<f64, String> {
         .ok_or_else(|| "expected a share below 100%, such as 5%".into())
 }
 
+impl Comparison {
+    /// With this unknown about the candidate, it cannot pass.
+    pub fn doubt(&mut self, message: String) {
+        self.checks.push(Check::said("candidate", Verdict::Inconclusive, message));
+        self.verdict = self.verdict.max(Verdict::Inconclusive);
+    }
+}
+
 impl Check {
     fn said(name: &str, verdict: Verdict, message: String) -> Self {
         Self { name: name.into(), verdict: Some(verdict), message, ..Self::default() }
@@ -115,6 +123,9 @@ fn flaw(run: &RunResult) -> Option<(Verdict, String)> {
         }
         (Status::Running, ..) => (Verdict::Inconclusive, "is still running".into()),
         (Status::Lost | Status::Preempted, ..) => (Verdict::Inconclusive, format!("was {}", run.status)),
+        _ if run.end_reason.as_deref() == Some(TERMINATED) => {
+            (Verdict::Inconclusive, "was told to stop".into())
+        }
         (.., Some(gap)) => (Verdict::Inconclusive, format!("lacks data: {}", gap.reason)),
         _ if completeness.agents_expected > Some(completeness.agents_seen) => {
             (Verdict::Inconclusive, "lacks some of its agents".into())

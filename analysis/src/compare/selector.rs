@@ -70,8 +70,10 @@ impl Selector {
         if self.ids.is_empty() { self.latest(runs.iter()) } else { self.ids.clone() }
     }
 
-    /// Only good runs, and none that is a candidate.
+    /// Only good runs, and none that is a candidate. If one is in this series, `last` counts back from it.
     pub fn baselines(&self, runs: &[Brief], candidates: &[String]) -> Vec<String> {
+        let is_own = |run: &Brief| self.last.is_some() && self.matches(run) && candidates.contains(&run.id);
+        let runs = &runs[..runs.iter().rposition(is_own).unwrap_or(runs.len())];
         let is_fit =
             |run: &&Brief| run.is_good() && run.status != Status::Running && !candidates.contains(&run.id);
         if self.ids.is_empty() { self.latest(runs.iter().filter(is_fit)) } else { self.ids.clone() }

@@ -279,7 +279,7 @@ fn unused(facts: &Facts<'_>) -> Vec<Finding> {
 
 fn mixed_drivers(facts: &Facts<'_>) -> Option<Finding> {
     let mut nodes = BTreeMap::<&str, std::collections::BTreeSet<&str>>::new();
-    for gpu in &facts.result.gpus {
+    for gpu in facts.gpus_together() {
         if let Some(version) = gpu.figures.get("driver_version").and_then(|version| version.as_str()) {
             nodes.entry(version).or_default().insert(&gpu.node);
         }

@@ -1,7 +1,7 @@
 //! A job whose agent is alive and whose steps have stopped.
 
 use super::Facts;
-use crate::attempt::latest_of_each_member;
+use crate::attempt::{Attempt, latest_of_each_member};
 use crate::progress::median;
 use crate::result::{Finding, Status};
 use crate::summary::duration;
@@ -42,19 +42,29 @@ pub fn find(facts: &Facts<'_>) -> Vec<Finding> {
 
 fn hang(facts: &Facts<'_>) -> Option<Finding> {
     let result = facts.result;
-    let stepping = latest_of_each_member(facts.attempts)
-        .into_iter()
-        .filter_map(|attempt| Some((attempt, attempt.pulse.last_step_s?)));
+    let latest = latest_of_each_member(facts.attempts);
+    let stepping = latest.iter().filter_map(|attempt| Some((*attempt, attempt.pulse.last_step_s?)));
     let (attempt, last_step_s) = stepping.max_by(|a, b| a.1.total_cmp(&b.1))?;
     // By the agent's own clock, so that a silent agent is not taken for a silent job.
-    let (pulse, waited_s) = (&attempt.pulse, attempt.last_s() - last_step_s);
+    // Once its rank has ended, by that of the ranks that still wait for it.
+    let is_waiting = |other: &&&Attempt| {
+        attempt.exit.is_some()
+            && result.status == Status::Running
+            && other.exit.is_none()
+            && other.started_s < last_step_s
+    };
+    let waiting_s = latest.iter().filter(is_waiting).map(|other| other.last_s()).reduce(f64::max);
+    let now_s = waiting_s.unwrap_or(attempt.last_s());
+    let (pulse, waited_s, has_finished) =
+        (&attempt.pulse, now_s - last_step_s, attempt.exit_code() == Some(0));
     let last_line = attempt.output.last_lines(1);
     let is_excused = EXCUSES.iter().any(|word| last_line.to_lowercase().contains(word))
-        || attempt.last_s() - pulse.last_output_s < SHORTEST_S / 2.0
+        || has_finished
+        || now_s - pulse.last_output_s < SHORTEST_S / 2.0
         || result.steps.total.is_some_and(|total| result.steps.last >= Some(total));
     let limit_s =
         (PATIENCE * pulse.longest_wait_s).max(if is_excused { SHORTEST_EXCUSED_S } else { SHORTEST_S });
-    let has_succeeded = result.status == Status::Succeeded || attempt.exit_code() == Some(0);
+    let has_succeeded = result.status == Status::Succeeded || (has_finished && waiting_s.is_none());
     if pulse.steps < LEAST_STEPS || waited_s <= limit_s || has_succeeded {
         return None;
     }

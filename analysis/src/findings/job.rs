@@ -93,8 +93,8 @@ fn drift(facts: &Facts<'_>) -> Option<Finding> {
 
 /// On one node NCCL names a network, and does not use it.
 fn sockets(facts: &Facts<'_>) -> Option<Finding> {
-    let (uses, gpus) = (&facts.report.nccl_sockets, &facts.result.gpus);
-    let nodes = BTreeSet::from_iter(gpus.iter().map(|gpu| &gpu.node));
+    let uses = &facts.report.nccl_sockets;
+    let nodes = BTreeSet::from_iter(facts.gpus_together().map(|gpu| &gpu.node));
     let line = uses.get("channel").or(uses.get("network").filter(|_| nodes.len() > 1))?;
     let message =
         "NCCL connects the nodes by TCP sockets and not by RDMA, which is usually several times slower"

@@ -8,11 +8,12 @@ mod xid;
 
 pub use hang::Pulse;
 
-use crate::attempt::Attempt;
+use crate::attempt::{Attempt, latest_of_each_member};
 use crate::hardware::{AtWork, Gpu};
 use crate::progress::Report;
 use crate::result::{Cost, Finding, GpuResult, RunResult, tidy};
 use serde_json::Value;
+use std::collections::BTreeSet;
 
 /// Past this, the rest of a kind are only counted.
 const MOST_OF_A_KIND: usize = 32;
@@ -116,10 +117,19 @@ impl Facts<'_> {
         self.span.1 - self.span.0
     }
 
+    /// Without those of nodes that the job has moved away from.
+    fn gpus_together(&self) -> impl Iterator<Item = &GpuResult> {
+        let nodes = BTreeSet::from_iter(
+            latest_of_each_member(self.attempts).into_iter().map(|last| &last.source.node),
+        );
+        self.result.gpus.iter().filter(move |gpu| nodes.contains(&gpu.node))
+    }
+
     /// So many seconds of all the run's GPUs.
     fn cost(&self, seconds: f64) -> Option<Cost> {
         let share = (seconds / self.result.duration_s?).clamp(0.0, 1.0);
-        let gpu_hours = (!self.gpus.is_empty()).then(|| tidy(seconds * self.gpus.len() as f64 / 3600.0));
+        let gpus = Some(self.gpus_together().count()).filter(|&gpus| gpus > 0);
+        let gpu_hours = gpus.map(|gpus| tidy(seconds * gpus as f64 / 3600.0));
         share.is_finite().then(|| Cost { share: tidy(share), gpu_hours })
     }
 }

@@ -11,7 +11,7 @@ use trainmeter_agent::delivery::Pass;
 use trainmeter_analysis::RunResult;
 use trainmeter_collector::access::{Caller, Refusal};
 use trainmeter_collector::catalog::Catalog;
-use trainmeter_collector::library::{Download, Library, Listed, View, no_run};
+use trainmeter_collector::library::{Contents, Download, Library, Listed, View, no_run};
 use trainmeter_collector::web::TOKEN_HEADER;
 use trainmeter_kubernetes::cluster::{Chart, Cluster};
 use url::Url;
@@ -138,11 +138,13 @@ impl Remote {
 #[tonic::async_trait]
 impl Library for Remote {
     async fn list(&self) -> Result<Catalog> {
-        let runs = self
-            .json("runs")
+        let Contents { runs, unreadable } = self
+            .json("catalog")
             .await?
             .with_context(|| format!("{self} has no runs to list; is it the --http address?"))?;
-        Ok(Catalog { runs, ..Catalog::default() })
+        let unreadable =
+            unreadable.into_iter().map(|(id, reason)| (id, anyhow::Error::msg(reason))).collect();
+        Ok(Catalog { runs, unreadable, ..Catalog::default() })
     }
 
     async fn look_up(&self, id: &str) -> Result<Option<RunResult>> {

@@ -1,6 +1,6 @@
 //! When a job has ended: its result, its post-processing and its copy in the archive.
 
-use super::follow::{Launch, Made};
+use super::follow::{Launch, Made, Outcome, tell};
 use crate::results::download;
 use anyhow::{Context, Result, ensure};
 use std::process::Stdio;
@@ -33,19 +33,33 @@ impl Launch<'_> {
         {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
-        let run = result.insert(self.await_result(job).await?);
+        let run = result.insert(self.await_result(job, made).await?);
         if let Some(post) = job.post.as_ref().filter(|_| has_succeeded) {
             let processed = self.post_process(job, post).await.context("its post-processing failed");
-            *run = self.await_result(job).await?;
+            *run = self.await_result(job, made).await?;
             return self.archive(run).await.and(processed);
         }
         self.archive(run).await
     }
 
-    async fn await_result(&self, job: &Job) -> Result<RunResult> {
+    /// Does what an earlier go at the series may have left undone of a run that succeeded.
+    pub async fn catch_up(&self, job: &Job, run: RunResult) -> Outcome {
+        let (job, mut result) = (Job { run_id: run.id.clone(), ..job.clone() }, Some(run));
+        let done = async {
+            let files = if job.post.is_some() { self.site.results.files(&job.run_id).await? } else { None };
+            let lacks_post = files
+                .is_some_and(|files| !files.iter().any(|file| file.path.starts_with("result/attached.")));
+            self.conclude(&job, &Made::default(), false, lacks_post, &mut result).await
+        };
+        let failure = done.await.err().map(|error| format!("{error:#}"));
+        failure.iter().for_each(|failure| tell(&job, &format!("failed: {failure}")));
+        Outcome { failure, result }
+    }
+
+    async fn await_result(&self, job: &Job, made: &Made) -> Result<RunResult> {
         let began = Instant::now();
         loop {
-            match self.site.results.look_up(&job.run_id).await {
+            match self.own_run(job, made).await {
                 Ok(Some(run)) if run.status != Status::Running => return Ok(run),
                 found if began.elapsed() > LONGEST_WAIT_FOR_RESULT => {
                     let run = found.with_context(|| format!("cannot read the run {}", job.run_id))?;

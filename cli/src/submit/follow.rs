@@ -3,6 +3,7 @@
 use super::{LaunchFlags, Site};
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 use tokio::sync::watch;
@@ -28,6 +29,8 @@ pub struct Launch<'a> {
     pub timeout: Option<Duration>,
     pub poll_interval: Duration,
     pub interrupted: watch::Receiver<bool>,
+    /// When any of the plan's jobs was last seen running.
+    pub last_running: Cell<Option<Instant>>,
 }
 
 pub struct Outcome {
@@ -44,11 +47,15 @@ pub struct Made {
     /// Finds its pods.
     selector: String,
     pub has_started: bool,
+    /// An earlier command created it.
+    is_adopted: bool,
+    /// What a run that the manifest names had before.
+    earlier_attempts: usize,
     /// The crashes that have been reported.
     told: HashSet<String>,
 }
 
-fn tell(job: &Job, message: &str) {
+pub fn tell(job: &Job, message: &str) {
     user::say(&printable(&format!("{}: {message}", job.title)));
 }
 
@@ -117,6 +124,7 @@ impl Launch<'_> {
                         (job.run_id, job.tag) = (tag.clone(), tag);
                     }
                     made.add(object, handle);
+                    made.is_adopted = true;
                     found
                 }
             };
@@ -145,9 +153,21 @@ impl Launch<'_> {
         self.site.cluster.pods(&self.site.namespace, &made.selector).await
     }
 
+    /// `None` until this job has been heard of.
+    pub async fn own_run(&self, job: &Job, made: &Made) -> Result<Option<RunResult>> {
+        let run = self.site.results.look_up(&job.run_id).await?;
+        Ok(run.filter(|run| run.attempts.len() > made.earlier_attempts))
+    }
+
     pub async fn run(&self, job: &Job) -> Outcome {
         let (mut job, mut made) = (job.clone(), Made::default());
-        let created = self.create(&mut job, &mut made).await;
+        let created = async {
+            if job.run_id != job.tag {
+                made.earlier_attempts = self.own_run(&job, &made).await?.map_or(0, |run| run.attempts.len());
+            }
+            self.create(&mut job, &mut made).await
+        };
+        let created = created.await;
         if created.is_ok() && self.flags.detach && !self.is_interrupted() {
             tell(
                 &job,
@@ -164,6 +184,10 @@ impl Launch<'_> {
             Ok(()) => self.unless_interrupted(self.follow(&job, &mut made)).await,
             failed => failed,
         };
+        if made.is_adopted && self.is_interrupted() {
+            tell(&job, "it goes on, since an earlier command created it");
+            return Outcome { failure: Some("it is still going".into()), result: None };
+        }
         let is_removed = !self.flags.keep || !is_whole || self.is_interrupted();
         if is_removed {
             self.remove(&made).await;
@@ -196,7 +220,7 @@ impl Launch<'_> {
         made.has_started |= pods.iter().any(state::has_started);
         let is_gone = deciders.len() < made.deciders.len();
         if is_gone || deciders.iter().any(state::never_ends) {
-            match self.site.results.look_up(&job.run_id).await?.map(|run| run.status) {
+            match self.own_run(job, made).await?.map(|run| run.status) {
                 Some(Status::Succeeded) => return Ok((State::Succeeded, pods)),
                 _ if is_gone && pods.is_empty() => {
                     return Ok((State::Failed("it is gone from the cluster".into()), pods));
@@ -237,20 +261,22 @@ impl Launch<'_> {
         }
     }
 
-    async fn progress(&self, job: &Job) -> Option<String> {
-        let run = self.site.results.look_up(&job.run_id).await.ok()??;
+    /// Its last step, and a line on how it does.
+    async fn progress(&self, job: &Job, made: &Made) -> Option<(Option<i64>, String)> {
+        let run = self.own_run(job, made).await.ok()??;
         let step = run.steps.last.map(|step| format!("step {step}"));
         let findings = run.findings.iter().map(|finding| finding.kind.clone());
         let parts = Vec::from_iter(
             step.into_iter().chain(run.throughput.first().and_then(summary::rate)).chain(findings),
         );
-        (!parts.is_empty()).then(|| parts.join(", "))
+        (!parts.is_empty()).then(|| (run.steps.last, parts.join(", ")))
     }
 
     /// Says how the job goes until it has ended. An error is why it failed.
     pub async fn follow(&self, job: &Job, made: &mut Made) -> Result<()> {
         let (mut said, mut admitted, mut stuck) = (String::new(), Duration::ZERO, Duration::ZERO);
         let (mut looked, mut progress, mut progress_due) = (Instant::now(), None, Instant::now());
+        let mut step = None;
         let mut say = |message: String| {
             if std::mem::replace(&mut said, message.clone()) != message {
                 tell(job, &message);
@@ -265,16 +291,29 @@ impl Launch<'_> {
             });
             self.report_crashes(job, &pods, made).await;
             admitted += if matches!(state, State::Queued(_)) { Duration::ZERO } else { since };
-            stuck = if matches!(state, State::Stuck(_) | State::CannotStart(_)) {
-                stuck + since
-            } else {
-                Duration::ZERO
+            let (is_stuck, step_before) = (matches!(state, State::Stuck(_) | State::CannotStart(_)), step);
+            if made.has_started && !job.run_id.is_empty() && (is_stuck || progress_due <= looked) {
+                (step, progress) =
+                    self.progress(job, made).await.map_or((step, None), |(step, line)| (step, Some(line)));
+                progress_due = looked + RESULT_INTERVAL.max(admitted / PROGRESS_SHARE);
+            }
+            if state == State::Running {
+                self.last_running.set(Some(looked));
+            }
+            let awaits_a_sibling = pods.iter().any(state::lacks_room)
+                && self.last_running.get().is_some_and(|at| at.elapsed() < 2 * self.poll_interval);
+            stuck = match is_stuck {
+                _ if step != step_before || awaits_a_sibling => Duration::ZERO,
+                true => stuck + since,
+                // A container that keeps crashing runs for a moment each time.
+                false if state::crashes(&pods).is_empty() => Duration::ZERO,
+                false => stuck,
             };
             let is_overdue = self.timeout.is_some_and(|timeout| admitted > timeout);
             match state {
                 State::Succeeded => return Ok(()),
                 State::Failed(cause) => bail!(cause),
-                State::CannotStart(cause) if stuck > LONGEST_FAILING_START => bail!(cause),
+                State::CannotStart(cause) if stuck > LONGEST_FAILING_START && step.is_none() => bail!(cause),
                 State::Stuck(cause) | State::CannotStart(cause)
                     if stuck > self.flags.stuck_timeout || is_overdue =>
                 {
@@ -295,12 +334,6 @@ impl Launch<'_> {
                     say(format!("pending: {reason}"))
                 }
                 State::Running => {
-                    if progress_due <= looked && !job.run_id.is_empty() {
-                        (progress, progress_due) = (
-                            self.progress(job).await,
-                            looked + RESULT_INTERVAL.max(admitted / PROGRESS_SHARE),
-                        );
-                    }
                     say(progress
                         .as_ref()
                         .map_or("running".into(), |progress| format!("running: {progress}")));

@@ -4,13 +4,13 @@ use super::follow::{Launch, Made, Outcome};
 use super::{LaunchFlags, Site, prepare};
 use crate::read::print_result;
 use crate::{plural, print};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use serde_json::json;
 use std::time::Duration;
 use tokio::sync::watch;
 use trainmeter_agent::user;
-use trainmeter_analysis::result::Status;
+use trainmeter_analysis::result::{Status, TERMINATED};
 use trainmeter_analysis::summary::pretty_json;
 use trainmeter_kubernetes::file::File;
 use trainmeter_kubernetes::plan::{CASE_LABEL, Job, Plan, Post, SERIES_LABEL, TAG_LABEL, table};
@@ -40,6 +40,7 @@ async fn finished(plan: &Plan, site: &Site) -> Result<Vec<Option<Outcome>>> {
     let mut runs = if plan.series.is_some() { site.results.list().await?.runs } else { Vec::new() };
     runs.retain(|run| {
         run.status == Status::Succeeded
+            && run.end_reason.as_deref() != Some(TERMINATED)
             && run.labels.get(SERIES_LABEL) == plan.series.as_ref().map(|(_, id)| id)
     });
     let mut outcomes = Vec::new();
@@ -72,6 +73,12 @@ pub async fn run(plan: &Plan, file: Option<&File>, site: &Site, flags: &LaunchFl
     let has_post_job = waiting.iter().any(|(_, job)| matches!(job.post, Some(Post::Job { .. })));
     ensure!(site.chart.is_some() || !has_post_job, "a post-job needs the chart's collector");
     let own = waiting.iter().flat_map(|(_, job)| &job.objects).map(|object| (object, plan.series.is_some()));
+    if !flags.detach {
+        site.cluster
+            .pods(&site.namespace, TAG_LABEL)
+            .await
+            .context("the jobs' pods could not be followed")?;
+    }
     prepare::rehearse(plan.shared.iter().map(|object| (object, true)).chain(own), file, site).await?;
 
     if let Some((_, series)) = &plan.series {
@@ -87,7 +94,13 @@ pub async fn run(plan: &Plan, file: Option<&File>, site: &Site, flags: &LaunchFl
         timeout: flags.timeout.or(plan.timeout),
         poll_interval: Duration::from_secs(at_once.div_ceil(JOBS_POLLED_IN_A_SECOND).max(1) as u64),
         interrupted: interruption()?,
+        last_running: Default::default(),
     };
+    for (job, outcome) in plan.jobs.iter().zip(&mut outcomes).filter(|_| !flags.detach) {
+        if let Some(run) = outcome.take().and_then(|kept| kept.result) {
+            *outcome = Some(launch.catch_up(job, run).await);
+        }
+    }
     let mut shared = Made::default();
     let begun = launch.create_shared(&plan.shared, &mut shared).await;
     let (mut running, mut taken) = (FuturesUnordered::new(), Vec::<&String>::new());

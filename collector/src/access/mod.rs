@@ -99,7 +99,10 @@ pub(crate) async fn owner(store: &Store, id: &str) -> Result<Option<String>> {
 
 /// The run's namespace, which becomes the caller's if the run is new.
 pub(crate) async fn claim(store: &Store, id: &str, caller: &Caller) -> Result<Option<String>> {
-    if !Listing::of(store, id).await?.is_empty() {
+    // Whoever owns a folder reads all of it, so one with other people's files is no namespace's to take.
+    let is_used = caller.namespace.is_some()
+        && store.sizes(id).await?.keys().any(|path| !path.starts_with(&format!("{}/", layout::RECORDS)));
+    if is_used || !Listing::of(store, id).await?.is_empty() {
         return owner(store, id).await;
     }
     if store.create(&owner_path(id), caller.namespace.clone().unwrap_or_default().into()).await? {

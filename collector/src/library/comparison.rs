@@ -2,6 +2,7 @@
 
 use super::Library;
 use crate::access::{Caller, Refusal};
+use crate::catalog::Catalog;
 use trainmeter_analysis::compare::{Comparison, Rules, Selector, Side};
 
 const MOST_RUNS_OF_A_SIDE: usize = 200;
@@ -42,8 +43,8 @@ pub async fn compare(
 ) -> Result<Comparison, Refusal> {
     let Question { baseline, candidate, rules } = question;
     let needs_list = baseline.iter().chain([candidate]).any(|selector| selector.ids.is_empty());
-    let mut runs = if needs_list { library.list().await?.runs } else { Vec::new() };
-    runs.retain(|run| caller.may_use(run.namespace.as_deref()));
+    let Catalog { runs, unreadable, .. } =
+        if needs_list { super::visible(library, caller).await? } else { Catalog::default() };
     let ids = candidate.candidates(&runs);
     if ids.is_empty() {
         return Err(Refusal::NotFound(format!("no run matches {}", candidate.text)));
@@ -60,6 +61,10 @@ pub async fn compare(
     }
     if let Some(id) = ids.iter().find(|id| comparison.baseline.contains(id)) {
         comparison.notes.push(format!("{id} is on both sides"));
+    }
+    for (id, error) in unreadable {
+        let message = format!("{id} cannot be read, and may belong to a selection: {error:#}");
+        if candidate.ids.is_empty() { comparison.doubt(message) } else { comparison.notes.push(message) }
     }
     Ok(comparison)
 }

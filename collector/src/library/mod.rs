@@ -11,8 +11,9 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
-use trainmeter_analysis::RunResult;
+use std::collections::BTreeMap;
 use trainmeter_analysis::report::Details;
+use trainmeter_analysis::{Brief, RunResult};
 
 /// All that a report is made from.
 #[derive(Serialize, Deserialize)]
@@ -25,6 +26,14 @@ pub struct View {
 pub struct Listed {
     pub path: String,
     pub size_bytes: u64,
+}
+
+/// A [`Catalog`] as the API gives it.
+#[derive(Serialize, Deserialize)]
+pub struct Contents {
+    pub runs: Vec<Brief>,
+    /// Why each of these runs cannot be read.
+    pub unreadable: BTreeMap<String, String>,
 }
 
 pub struct Download {
@@ -79,6 +88,19 @@ pub trait Library: std::fmt::Display + Send + Sync {
 
     /// Where a person finds the run's files, or how.
     fn locate(&self, id: &str) -> String;
+}
+
+/// The runs that the caller may read.
+pub async fn visible(library: &dyn Library, caller: &Caller) -> Result<Catalog> {
+    let Catalog { mut runs, unreadable, .. } = library.list().await?;
+    runs.retain(|run| caller.may_use(run.namespace.as_deref()));
+    let mut catalog = Catalog { runs, ..Catalog::default() };
+    for (id, error) in unreadable {
+        if !matches!(library.check_reader(&id, caller).await, Err(Refusal::NotFound(_))) {
+            catalog.unreadable.push((id, error));
+        }
+    }
+    Ok(catalog)
 }
 
 pub fn no_run(library: &(impl Library + ?Sized), id: &str) -> String {

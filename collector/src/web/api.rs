@@ -2,7 +2,7 @@
 
 use super::{Filter, Site};
 use crate::access::{Caller, Refusal};
-use crate::library::{self, Question, View};
+use crate::library::{self, Contents, Question, View};
 use axum::body::{Body, Bytes};
 use axum::extract::{Path, Query, State};
 use axum::http::header;
@@ -32,8 +32,7 @@ impl IntoResponse for Refusal {
 
 impl Site {
     pub(super) async fn runs(&self, filter: &Filter, caller: &Caller) -> Result<Vec<Brief>, Refusal> {
-        let mut runs = self.library.list().await?.runs;
-        runs.retain(|run| caller.may_use(run.namespace.as_deref()));
+        let mut runs = library::visible(&*self.library, caller).await?.runs;
         filter.apply(&mut runs).map_err(Refusal::Invalid)?;
         Ok(runs)
     }
@@ -46,6 +45,12 @@ impl Site {
 
 pub async fn list(State(site): State<Site>, caller: Caller, Query(filter): Query<Filter>) -> Answer {
     Ok(json(&site.runs(&filter, &caller).await?))
+}
+
+pub async fn catalog(State(site): State<Site>, caller: Caller) -> Answer {
+    let found = library::visible(&*site.library, &caller).await?;
+    let unreadable = found.unreadable.into_iter().map(|(id, error)| (id, format!("{error:#}"))).collect();
+    Ok(json(&Contents { runs: found.runs, unreadable }))
 }
 
 pub async fn show(State(site): State<Site>, caller: Caller, Path(id): Path<String>) -> Answer {

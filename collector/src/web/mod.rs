@@ -57,6 +57,7 @@ impl Site {
             .route("/logout", post(login::log_out))
             .route("/live.js", get(script))
             .route("/api/v1/runs", get(api::list))
+            .route("/api/v1/catalog", get(api::catalog))
             .route("/api/v1/runs/{id}", get(api::show))
             .route("/api/v1/runs/{id}/report", get(api::view))
             .route("/api/v1/runs/{id}/files", get(api::list_files))
