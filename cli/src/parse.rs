@@ -63,11 +63,22 @@ impl Parse {
 }
 
 fn fold(batches: impl Iterator<Item = Result<Batch>>, id: &str) -> Result<RunResult> {
-    let mut fold = Fold::default();
+    // A second thread folds while this one reads.
+    let (sender, read) = std::sync::mpsc::sync_channel(1);
+    let folding = std::thread::spawn(move || {
+        let mut fold = Fold::default();
+        for batch in read {
+            fold.push(StoredBatch { batch: Some(batch), ..StoredBatch::default() }, &mut |_| {});
+        }
+        fold
+    });
     for batch in batches {
-        let stored = StoredBatch { batch: Some(batch?), ..StoredBatch::default() };
-        fold.push(stored, &mut |_| {});
+        if sender.send(batch?).is_err() {
+            break;
+        }
     }
+    drop(sender);
+    let fold = folding.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
     let now = Now { unix_s: 0.0, lease: DEFAULT_LEASE };
     Ok(fold.finish(id, now, &mut |_| {}).result)
 }

@@ -71,23 +71,22 @@ pub async fn run_folders(store: &Store) -> Result<Vec<String>> {
     Ok(folders)
 }
 
-pub(crate) fn oldest_first(runs: &mut [Brief]) {
-    runs.sort_by(|a, b| a.order().cmp(&b.order()));
-}
-
-/// The runs as their results are written, without looking at any records.
-pub(crate) async fn written(store: &Store, is_writer: bool) -> Result<Vec<Brief>> {
-    let mut runs = Vec::new();
-    for (_, written) in index::read(store, is_writer).await? {
+/// Visits the runs whose written results say that they have ended, without looking at any records.
+pub(crate) async fn each_ended(
+    store: &Store,
+    is_writer: bool,
+    mut visit: impl FnMut(Brief) + Send,
+) -> Result<()> {
+    index::read(store, is_writer, |_, written| {
         match written {
-            Written::Ours(brief, _) => runs.push(*brief),
+            Written::Ours(brief, _) if brief.status != Status::Running => visit(*brief),
             // One run that is closed to us or broken must not keep the others out.
             Written::Unread(Some(error)) if !store.is_lasting(&error) => return Err(error),
             _ => {}
         }
-    }
-    oldest_first(&mut runs);
-    Ok(runs)
+        Ok(())
+    })
+    .await
 }
 
 enum Found {

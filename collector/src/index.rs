@@ -1,5 +1,6 @@
 //! A cache of every run's brief in one file, so that listing a store does not read each result.
 //!
+//! It has a line for each run, in the order of their ids, so that it is read and written a line at a time.
 //! Each entry has the stamp that its result had when it was read. Stamps come from a listing, so an
 //! entry that is out of date, as after two replicas wrote the index at once, is seen to be so.
 
@@ -8,16 +9,18 @@ use crate::store::{Store, layout};
 use anyhow::Result;
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Write};
 use trainmeter_analysis::Brief;
 use trainmeter_analysis::result::Status;
 
+const RUNS_HELD: usize = 256;
 const READS_AT_ONCE: usize = 32;
 /// A reader writes the index only if it has had to read more results than this.
 const MOST_MISSES_OF_A_READER: usize = 100;
 
 #[derive(Serialize, Deserialize)]
 struct Entry {
+    id: String,
     stamp: String,
     /// None for a result that is not ours.
     brief: Option<Brief>,
@@ -32,53 +35,69 @@ pub enum Written {
     Unread(Option<anyhow::Error>),
 }
 
-async fn load(store: &Store) -> BTreeMap<String, Entry> {
-    let file = store.get(layout::INDEX).await.ok().flatten().unwrap_or_default();
-    zstd::decode_all(&file[..]).ok().and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default()
+/// Up to the first damage.
+fn entries(file: &[u8]) -> impl Iterator<Item = Entry> + Send {
+    let lines = zstd::Decoder::with_buffer(file).into_iter().flat_map(|json| BufReader::new(json).lines());
+    lines.map_while(|line| serde_json::from_str(&line.ok()?).ok())
 }
 
-/// Every folder of the store, by name.
-pub async fn read(store: &Store, is_writer: bool) -> Result<Vec<(String, Written)>> {
+async fn look_up(store: &Store, id: &str, entry: Option<Entry>, is_open: bool) -> Written {
+    if let Some(Entry { brief, .. }) = entry {
+        return brief.map_or(Written::Foreign, |brief| Written::Ours(brief.into(), false));
+    }
+    match catalog::stored(store, id).await {
+        Ok(Some(Stored::Ours(result))) => {
+            let is_unsettled = is_open || result.status == Status::Running;
+            Written::Ours(Box::new(Brief { id: id.into(), ..Brief::of(&result) }), is_unsettled)
+        }
+        Ok(Some(Stored::Foreign)) if !is_open => Written::Foreign,
+        other => Written::Unread(other.err()),
+    }
+}
+
+/// Visits every folder of the store, by name.
+pub async fn read(
+    store: &Store,
+    is_writer: bool,
+    mut visit: impl FnMut(&str, Written) -> Result<()> + Send,
+) -> Result<()> {
     let folders = catalog::run_folders(store).await?;
     let open = store.files(layout::OPEN_RUNS).await?;
-    let (mut stamps, mut known) = (store.stamps(&folders).await?, load(store).await);
-    let lookups = Vec::from_iter(folders.into_iter().map(|id| {
-        let (stamp, is_open) = (stamps.remove(&id).unwrap_or_default(), open.binary_search(&id).is_ok());
-        let entry = known.remove(&id).filter(|entry| entry.stamp == stamp && !is_open);
-        async move {
-            let is_new = entry.is_none();
-            let written = match entry {
-                Some(Entry { brief, .. }) => {
-                    brief.map_or(Written::Foreign, |brief| Written::Ours(brief.into(), false))
-                }
-                None => match catalog::stored(store, &id).await {
-                    Ok(Some(Stored::Ours(result))) => {
-                        let is_unsettled = is_open || result.status == Status::Running;
-                        Written::Ours(Box::new(Brief { id: id.clone(), ..Brief::of(&result) }), is_unsettled)
-                    }
-                    Ok(Some(Stored::Foreign)) if !is_open => Written::Foreign,
-                    other => Written::Unread(other.err()),
-                },
-            };
-            (id, written, stamp, is_new)
+    let stamps = store.stamps(&folders).await?;
+    let file = store.get(layout::INDEX).await.ok().flatten().unwrap_or_default();
+    let (mut known, mut renewed) = (entries(&file).peekable(), zstd::Encoder::new(Vec::new(), 1)?);
+    let (mut misses, mut has_gone_runs) = (0, false);
+    for (ids, stamps) in folders.chunks(RUNS_HELD).zip(stamps.chunks(RUNS_HELD)) {
+        let mut lookups = Vec::new();
+        for (id, stamp) in ids.iter().zip(stamps) {
+            while known.next_if(|entry| entry.id < *id).is_some() {
+                has_gone_runs = true;
+            }
+            let is_open = open.binary_search(id).is_ok();
+            let entry =
+                known.next_if(|entry| entry.id == *id).filter(|entry| entry.stamp == *stamp && !is_open);
+            lookups
+                .push(async move { (id, stamp, entry.is_none(), look_up(store, id, entry, is_open).await) });
         }
-    }));
-    let found: Vec<_> = stream::iter(lookups).buffered(READS_AT_ONCE).collect().await;
-
-    let brief_of = |written: &Written| match written {
-        Written::Ours(brief, _) if brief.status != Status::Running => Some(Some((**brief).clone())),
-        Written::Foreign => Some(None),
-        _ => None,
-    };
-    let misses =
-        found.iter().filter(|(_, written, _, is_new)| *is_new && brief_of(written).is_some()).count();
-    if misses > MOST_MISSES_OF_A_READER || (is_writer && misses + known.len() > 0) {
-        let entries = found.iter().filter_map(|(id, written, stamp, _)| {
-            Some((id, Entry { stamp: stamp.clone(), brief: brief_of(written)? }))
-        });
-        let file = zstd::encode_all(&serde_json::to_vec(&BTreeMap::from_iter(entries))?[..], 1)?;
-        // Without it, listing is only slower.
-        let _ = store.put(layout::INDEX, file.into()).await;
+        let mut found = stream::iter(lookups).buffered(READS_AT_ONCE);
+        while let Some((id, stamp, is_new, written)) = found.next().await {
+            let settled = match &written {
+                Written::Ours(brief, _) if brief.status != Status::Running => Some(Some((**brief).clone())),
+                Written::Foreign => Some(None),
+                _ => None,
+            };
+            if let Some(brief) = settled {
+                misses += usize::from(is_new);
+                let line = serde_json::to_string(&Entry { id: id.clone(), stamp: stamp.clone(), brief })?;
+                writeln!(renewed, "{line}")?;
+            }
+            visit(id, written)?;
+        }
     }
-    Ok(found.into_iter().map(|(id, written, ..)| (id, written)).collect())
+    has_gone_runs |= known.next().is_some();
+    if misses > MOST_MISSES_OF_A_READER || (is_writer && (misses > 0 || has_gone_runs)) {
+        // Without it, listing is only slower.
+        let _ = store.put(layout::INDEX, renewed.finish()?.into()).await;
+    }
+    Ok(())
 }

@@ -9,6 +9,7 @@ from measure import Bench
 
 BENCHMARKS = [
     of_agent.footprint,
+    of_agent.threads,
     of_agent.million_steps,
     of_agent.delay,
     of_agent.relay,

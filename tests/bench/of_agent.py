@@ -70,12 +70,22 @@ def footprint(bench: Bench) -> None:
     time.sleep(WINDOW_S)
     bare, ours, theirs = (100 * (cpu_s(pids) - then) / WINDOW_S for pids, then in zip(families, before, strict=True))
     bare_mib, our_mib, their_mib = map(pss_mib, families)
-    threads = sum(len(list(Path(f"/proc/{pid}/task").iterdir())) for pid in families[1])
     ratio = (their_mib - bare_mib) / our_mib
-    figure = f"{our_mib:.1f} MiB in {threads} threads; W&B adds {their_mib - bare_mib:.0f} MiB, {ratio:.1f}× that"
+    figure = f"{our_mib:.1f} MiB; W&B adds {their_mib - bare_mib:.0f} MiB, {ratio:.1f}× that"
     row("Agent memory, PSS", figure, "10 MiB, and 8×", our_mib <= 10 and ratio >= 8)
     ratio = (theirs - bare) / ours
     row("Agent CPU", f"{ours:.2f}% of a core; W&B adds {theirs - bare:.2f}%, {ratio:.1f}× that", "5×", ratio >= 5)
+
+
+def threads(bench: Bench) -> None:
+    """The variables are what Rust's thread pools take for the number of cores."""
+    wrapped, counts = wrapper(bench), []
+    for before in (["taskset", "--cpu-list", "0"], ["env", "TOKIO_WORKER_THREADS=192", "RAYON_NUM_THREADS=192"]):
+        job = bench.start(*before, *wrapped, sys.executable, "-c", STEPPER, "ours", 1)
+        inner = int(job.stdout.readline() if job.stdout else 0)
+        time.sleep(SETTLING_S)
+        counts.append(sum(len(list(Path(f"/proc/{pid}/task").iterdir())) for pid in family(job.pid) if pid != inner))
+    row("Agent threads on one core, and told of 192", f"{counts[0]} and {counts[1]}", "no more", counts[1] <= counts[0])
 
 
 def million_steps(bench: Bench) -> None:

@@ -137,9 +137,9 @@ class Index(Case):
         self.assertEqual((len(listed()), proxy.requests), (300, 4))
         self.trainmeter("run", "--run-id", "new", "--", "true")
         self.assertLess(proxy.requests, 100)
-        stale = minio.request("GET", f"{bucket}/.trainmeter/index.v1.json.zst")
+        stale = minio.request("GET", f"{bucket}/.trainmeter/index.v1.jsonl.zst")
         self.trainmeter("run", "--run-id", "new", "--", "false", code=1)
         self.trainmeter("delete", "run-7")
         for index in (stale, b"damaged"):
-            minio.request("PUT", f"{bucket}/.trainmeter/index.v1.json.zst", index)
+            minio.request("PUT", f"{bucket}/.trainmeter/index.v1.jsonl.zst", index)
             self.assertEqual((listed()["new"], "run-7" in listed()), ("failed", False))

@@ -162,7 +162,14 @@ fn deliver(whole: &str, stamp: Stamp, context: &mut Context, emit: &mut Emit<'_>
     }
     let rank = context.tag.as_ref().map_or("", |(rank, _)| rank);
     let names = [&context.pod, rank, &context.inner_origin];
-    let origin = Vec::from_iter(names.iter().flat_map(|names| names.split_whitespace())).join(" ");
+    let joined;
+    let origin = if names.iter().all(|name| name.is_empty()) {
+        // Not `""`: on some processors, comparing an empty string that points nowhere takes 100 ns.
+        &whole[..0]
+    } else {
+        joined = Vec::from_iter(names.iter().flat_map(|names| names.split_whitespace())).join(" ");
+        &joined
+    };
     emit(Line {
         text,
         whole,

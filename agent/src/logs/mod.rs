@@ -8,6 +8,7 @@
 pub mod events;
 mod formats;
 mod found;
+mod hints;
 mod launchers;
 mod lines;
 mod pattern;

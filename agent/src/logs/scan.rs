@@ -1,8 +1,6 @@
 //! Finds numbers in a line by the words beside them. Forks add fields and move
 //! them about, which this survives and a pattern for the whole line would not.
 
-use regex::Regex;
-use std::sync::LazyLock;
 use trainmeter_proto::{Figure, Scope, Unit};
 
 /// A number as it was printed.
@@ -72,13 +70,10 @@ fn is_word(character: char) -> bool {
 
 /// Each number that follows `key` as a whole word, with what follows the number.
 pub fn each_after<'a>(text: &'a str, key: &'a str) -> impl DoubleEndedIterator<Item = (Number, &'a str)> {
-    // Most keys are absent, and `contains` tells that without building a searcher.
-    let starts: Vec<usize> = if text.contains(key) {
-        memchr::memmem::find_iter(text.as_bytes(), key).collect()
-    } else {
-        Vec::new()
-    };
-    starts.into_iter().filter_map(move |start| {
+    // Most keys are absent, which `contains` tells fastest. Building a searcher costs more than a line does.
+    let searched = if text.contains(key) { text.as_bytes() } else { &text.as_bytes()[..0] };
+    let starts = memchr::memchr_iter(key.as_bytes()[0], searched);
+    starts.filter(move |&start| searched[start..].starts_with(key.as_bytes())).filter_map(move |start| {
         let rest = &text[start + key.len()..];
         let joined_before = key.starts_with(is_word) && text[..start].ends_with(is_word);
         let joined_after = key.ends_with(is_word) && rest.starts_with(is_word);
@@ -124,18 +119,32 @@ pub fn counter(text: &str, key: &str) -> Option<(i64, Option<i64>)> {
 
 /// The first date and time near the start of `text`, read as UTC.
 pub fn timestamp_s(text: &str) -> Option<f64> {
-    static TIME: LazyLock<Regex> = LazyLock::new(|| {
-        let pattern =
-            r"([0-9]{4})[-/]([0-9]{2})[-/]([0-9]{2})[ T]+([0-9]{2}):([0-9]{2}):([0-9]{2})(?:[.,]([0-9]+))?";
-        Regex::new(pattern).expect("a valid pattern")
-    });
-    let found = TIME.captures(&text[..text.floor_char_boundary(160)])?;
-    let part = |index: usize| found[index].parse::<i8>().ok();
-    let date = jiff::civil::Date::new(found[1].parse().ok()?, part(2)?, part(3)?).ok()?;
-    let time = jiff::civil::Time::new(part(4)?, part(5)?, part(6)?, 0).ok()?;
-    let second = jiff::tz::Offset::UTC.to_timestamp(date.to_datetime(time)).ok()?.as_second();
-    let fraction = found.get(7).and_then(|digits| format!("0.{}", digits.as_str()).parse().ok());
-    Some(second as f64 + fraction.unwrap_or(0.0))
+    let head = &text[..text.floor_char_boundary(160)];
+    let after_years = memchr::memchr2_iter(b'-', b'/', head.as_bytes());
+    let (time, rest) = after_years.filter_map(|at| date_and_time(head.get(at.checked_sub(4)?..)?)).next()?;
+    let digits =
+        rest.strip_prefix(['.', ',']).and_then(|rest| rest.split(|c: char| !c.is_ascii_digit()).next());
+    let fraction = digits.and_then(|digits| format!("0.{digits}").parse().ok());
+    Some(jiff::tz::Offset::UTC.to_timestamp(time).ok()?.as_second() as f64 + fraction.unwrap_or(0.0))
+}
+
+/// `2025-01-07 09:00:01` at the start of `text`, also with slashes or a T, and what follows.
+fn date_and_time(mut text: &str) -> Option<(jiff::civil::DateTime, &str)> {
+    let mut part = |before: &[char], width: usize| {
+        let rest = text.trim_start_matches(before);
+        let (digits, after) =
+            rest.split_at_checked(width).filter(|_| before.is_empty() || rest.len() < text.len())?;
+        text = after;
+        digits.bytes().try_fold(0, |number, digit| {
+            digit.is_ascii_digit().then(|| number * 10 + i16::from(digit - b'0'))
+        })
+    };
+    let year = part(&[], 4)?;
+    let mut part = |before: &[char]| part(before, 2).map(|number| number as i8);
+    let (month, day) = (part(&['-', '/'])?, part(&['-', '/'])?);
+    let time =
+        jiff::civil::DateTime::new(year, month, day, part(&[' ', 'T'])?, part(&[':'])?, part(&[':'])?, 0);
+    Some((time.ok()?, text))
 }
 
 #[cfg(test)]
@@ -151,6 +160,21 @@ mod tests {
         assert_eq!(read("12.5epoch"), Some((12.5, 0.1, "epoch")));
         assert!(read("nan,").unwrap().0.is_nan());
         assert_eq!(read("info"), None);
+    }
+
+    #[test]
+    fn times_are_found_among_other_dashes() {
+        for (line, expected) in [
+            ("1970-01-02 00:00:01", Some(86_401.0)),
+            ("é-node-1 a/b [1970/01/01  01:00:00,250] 1970-01-02 00:00:01", Some(3600.25)),
+            ("1970-01-01T00:00:02.5Z", Some(2.5)),
+            ("1970-01-01 00:00:02. Done", Some(2.0)),
+            ("1970-13-01 00:00:00", None),
+            ("1970-01-01 00:00", None),
+            ("70-01-01 00:00:00", None),
+        ] {
+            assert_eq!(timestamp_s(line), expected, "{line}");
+        }
     }
 
     #[test]

@@ -81,11 +81,13 @@ pub(crate) fn keep_copying(from: Store, to: Store, lease: Duration) -> Unbounded
 
 async fn not_yet_copied(from: &Store, to: &Store) -> Result<BTreeSet<String>> {
     let mut ids = BTreeSet::new();
-    for run in catalog::written(from, false).await?.into_iter().filter(|run| run.status != Status::Running) {
-        let covers_it = matches!(catalog::stored(to, &run.id).await?, Some(Stored::Ours(copy))
-            if (&copy.ended_at, copy.completeness.records) == (&run.ended_at, run.records));
-        if !covers_it || Folder::open(to, &run.id).await?.manifest().await?.is_none() {
-            ids.insert(run.id);
+    let mut ended = Vec::new();
+    catalog::each_ended(from, false, |run| ended.push((run.id, run.ended_at, run.records))).await?;
+    for (id, ended_at, records) in ended {
+        let covers_it = matches!(catalog::stored(to, &id).await?, Some(Stored::Ours(copy))
+            if (&copy.ended_at, copy.completeness.records) == (&ended_at, records));
+        if !covers_it || Folder::open(to, &id).await?.manifest().await?.is_none() {
+            ids.insert(id);
         }
     }
     Ok(ids)

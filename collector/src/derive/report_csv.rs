@@ -5,9 +5,8 @@ use crate::store::{Store, layout};
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use serde_json::{Value, json};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use trainmeter_analysis::Brief;
-use trainmeter_analysis::result::Status;
 
 const MOST_ROUNDS: usize = 32;
 
@@ -38,7 +37,9 @@ pub async fn update(store: &Store) -> Result<()> {
     // Read again after writing: a run that ended meanwhile may have just been overwritten.
     for _ in 0..MOST_ROUNDS {
         let existing = store.get(layout::REPORT).await?;
-        let report = Bytes::from(render(&catalog::written(store, true).await?)?);
+        let mut report = Report::default();
+        catalog::each_ended(store, true, |run| report.add(&run)).await?;
+        let report = Bytes::from(report.render()?);
         match existing {
             Some(existing) if existing == report => break,
             Some(existing) if !is_ours(&existing) => preserve(store, existing).await?,
@@ -140,32 +141,56 @@ fn row(result: &Brief) -> BTreeMap<String, Value> {
 }
 
 /// A spreadsheet runs text that starts like a formula, quoted or not; an apostrophe stops it.
-fn cell(value: Option<&Value>) -> String {
+fn cell(value: Value) -> String {
     match value {
-        None | Some(Value::Null) => String::new(),
-        Some(Value::String(text))
+        Value::Null => String::new(),
+        Value::String(text)
             if text.starts_with(['\t', '\r', '\n'])
                 || text.trim_start().starts_with(['=', '+', '-', '@']) =>
         {
             format!("'{text}")
         }
-        Some(Value::String(text)) => text.clone(),
-        Some(other) => other.to_string(),
+        Value::String(text) => text,
+        other => other.to_string(),
     }
 }
 
-fn render(results: &[Brief]) -> Result<Vec<u8>> {
-    let ended = results.iter().filter(|result| result.status != Status::Running);
-    let rows: Vec<_> = ended.map(row).collect();
-    let names = rows.iter().flat_map(BTreeMap::keys).map(String::as_str);
-    let later: BTreeSet<&str> = names.filter(|name| !FIRST_COLUMNS.contains(name)).collect();
-    let columns: Vec<&str> = FIRST_COLUMNS.into_iter().chain(later).collect();
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(&columns)?;
-    for row in &rows {
-        writer.write_record(columns.iter().map(|&name| cell(row.get(name))))?;
+/// Keeps no more of a run than its row, since a store may have very many.
+#[derive(Default)]
+struct Report {
+    /// Each column's place among a row's cells.
+    places: BTreeMap<String, usize>,
+    /// A run's place in the order, and its cells as a JSON array.
+    rows: Vec<(Option<String>, String, Box<str>)>,
+}
+
+impl Report {
+    fn add(&mut self, run: &Brief) {
+        let mut cells = Vec::new();
+        for (name, value) in row(run) {
+            let next = self.places.len();
+            let place = *self.places.entry(name).or_insert(next);
+            cells.resize(cells.len().max(place + 1), String::new());
+            cells[place] = cell(value);
+        }
+        let (time, id) = run.order();
+        self.rows.push((time.cloned(), id.clone(), json!(cells).to_string().into()));
     }
-    Ok(writer.into_inner()?)
+
+    fn render(mut self) -> Result<Vec<u8>> {
+        let later = self.places.keys().map(String::as_str).filter(|name| !FIRST_COLUMNS.contains(name));
+        let columns: Vec<&str> = FIRST_COLUMNS.into_iter().chain(later).collect();
+        let places = Vec::from_iter(columns.iter().map(|&name| self.places.get(name)));
+        let mut writer = csv::Writer::from_writer(Vec::new());
+        writer.write_record(&columns)?;
+        self.rows.sort_unstable();
+        for (_, _, cells) in self.rows {
+            let cells: Vec<String> = serde_json::from_str(&cells)?;
+            let at = |place: &Option<&usize>| place.and_then(|&place| cells.get(place));
+            writer.write_record(places.iter().map(|place| at(place).map_or("", String::as_str)))?;
+        }
+        Ok(writer.into_inner()?)
+    }
 }
 
 #[cfg(test)]
@@ -174,9 +199,21 @@ mod tests {
 
     #[test]
     fn text_cannot_become_a_formula_and_numbers_stay_numbers() {
-        let shown = [json!("=1+1"), json!(" @x"), json!("\tx"), json!("-2"), json!(-2), json!("a=b")]
-            .map(|value| cell(Some(&value)));
+        let shown =
+            [json!("=1+1"), json!(" @x"), json!("\tx"), json!("-2"), json!(-2), json!("a=b")].map(cell);
         assert_eq!(shown, ["'=1+1", "' @x", "'\tx", "'-2", "-2", "a=b"]);
+    }
+
+    #[test]
+    fn rows_are_oldest_first_and_cells_stay_under_their_columns() {
+        let mut report = Report::default();
+        for (id, day, label) in [("a", "2", "zone"), ("b", "1", "model")] {
+            let labels = [(label.into(), id.into())].into();
+            report.add(&Brief { id: id.into(), started_at: Some(day.into()), labels, ..Brief::default() });
+        }
+        let text = String::from_utf8(report.render().unwrap()).unwrap();
+        let ends = text.lines().map(|line| Vec::from_iter(line.split(',').skip(FIRST_COLUMNS.len())));
+        assert_eq!(Vec::from_iter(ends), [["labels.model", "labels.zone"], ["b", ""], ["", "a"]]);
     }
 
     #[test]
@@ -186,7 +223,9 @@ mod tests {
             labels: [("team".into(), "x,\"y\"\nz".into())].into(),
             ..Brief::default()
         };
-        let ours = String::from_utf8(render(&[result]).unwrap()).unwrap();
+        let mut report = Report::default();
+        report.add(&result);
+        let ours = String::from_utf8(report.render().unwrap()).unwrap();
         assert!(is_ours(ours.as_bytes()));
         let with_a_column = ours.replace("labels.team", "acc@0.5");
         let with_a_row = format!("{ours}baseline{}\n", ",".repeat(FIRST_COLUMNS.len()));

@@ -59,24 +59,6 @@ pub struct Tables {
     steps: Table,
 }
 
-fn reading_columns(columns: &'static [Column]) -> impl Iterator<Item = (&'static str, Type)> {
-    columns.iter().map(|column| (column.name, if column.divisor == 1.0 { Type::Integer } else { Type::Real }))
-}
-
-fn readings<'a>(columns: &'a [Column], sample: &Sample) -> impl Iterator<Item = Cell<'a>> + use<'a> {
-    // By the metric's number, so that no column has to search the sample.
-    let mut values = [None; 128];
-    for (&metric, &value) in sample.metrics.iter().zip(&sample.values).rev() {
-        if let Some(place) = values.get_mut(metric as usize) {
-            *place = Some(value);
-        }
-    }
-    columns.iter().map(move |column| match values[column.metric as usize] {
-        value if column.divisor == 1.0 => Cell::Integer(value),
-        value => Cell::Real(value.map(|value| value as f64 / column.divisor)),
-    })
-}
-
 fn step_cells<'a>(row: &'a StepRow, metrics_json: Option<&'a str>) -> [Cell<'a>; STEPS.len()] {
     let step = &row.step;
     let mut rates =
@@ -114,9 +96,9 @@ impl Tables {
     pub fn new(run_id: &str) -> Self {
         Self {
             run_id: run_id.into(),
-            gpu: Table::new("gpu", [("uuid", Type::Text)].into_iter().chain(reading_columns(&columns::GPU))),
-            host: Table::new("host", reading_columns(&columns::HOST)),
-            steps: Table::new("steps", STEPS.into_iter()),
+            gpu: Table::new("gpu", &[("uuid", Type::Text)], &columns::GPU),
+            host: Table::new("host", &[], &columns::HOST),
+            steps: Table::new("steps", &STEPS, &[]),
         }
     }
 
@@ -126,15 +108,13 @@ impl Tables {
         let common =
             [text(&self.run_id), text(row.member), text(row.node), Cell::Integer(microseconds)].into_iter();
         match row.data {
-            RowData::Gpu(sample) => {
-                self.gpu.push(common.chain([text(&sample.subject)]).chain(readings(&columns::GPU, sample)))
-            }
-            RowData::Host(sample) => self.host.push(common.chain(readings(&columns::HOST, sample))),
+            RowData::Gpu(sample) => self.gpu.push(common.chain([text(&sample.subject)]), Some(sample)),
+            RowData::Host(sample) => self.host.push(common, Some(sample)),
             RowData::Step(step) => {
                 let has_others = step.step.metrics.keys().any(|name| name != "loss");
                 let metrics_json =
                     has_others.then(|| serde_json::to_string(&step.step.metrics).unwrap_or_default());
-                self.steps.push(common.chain(step_cells(step, metrics_json.as_deref())));
+                self.steps.push(common.chain(step_cells(step, metrics_json.as_deref())), None);
             }
         }
     }
@@ -168,6 +148,8 @@ impl Tables {
 struct Table {
     name: &'static str,
     columns: Vec<Buffer>,
+    /// By a metric's number: its column, and its divisor. A sample has few of the metrics that there are.
+    places: Vec<Option<(usize, f64)>>,
     rows: usize,
     parts: usize,
     writer: Option<SerializedFileWriter<Vec<u8>>>,
@@ -177,15 +159,36 @@ struct Table {
 struct Buffer {
     name: &'static str,
     kind: Type,
-    /// Parquet's definition levels: 0 for null.
+    /// Parquet's definition levels: 0 for null. The nulls at the end are not there yet.
     present: Vec<i16>,
     texts: Vec<ByteArray>,
     integers: Vec<i64>,
     reals: Vec<f64>,
 }
 
+impl Buffer {
+    /// The first value of a row stands.
+    #[inline]
+    fn set(&mut self, row: usize, cell: Cell<'_>) {
+        match cell {
+            _ if self.present.len() > row => return,
+            Cell::Text(None) | Cell::Integer(None) | Cell::Real(None) => return,
+            Cell::Text(Some(text)) => {
+                let same = self.texts.last().filter(|last| last.data() == text.as_bytes());
+                self.texts.push(same.cloned().unwrap_or_else(|| text.into()));
+            }
+            Cell::Integer(Some(value)) => self.integers.push(value),
+            Cell::Real(Some(value)) => self.reals.push(value),
+        }
+        if self.present.len() < row {
+            self.present.resize(row, 0);
+        }
+        self.present.push(1);
+    }
+}
+
 impl Table {
-    fn new(name: &'static str, own_columns: impl Iterator<Item = (&'static str, Type)>) -> Self {
+    fn new(name: &'static str, own_columns: &[(&'static str, Type)], readings: &[Column]) -> Self {
         let buffer = |(name, kind)| Buffer {
             name,
             kind,
@@ -194,28 +197,30 @@ impl Table {
             integers: Vec::new(),
             reals: Vec::new(),
         };
-        Self {
-            name,
-            columns: COMMON.into_iter().chain(own_columns).map(buffer).collect(),
-            rows: 0,
-            parts: 0,
-            writer: None,
+        let (mut columns, mut places) =
+            (Vec::from_iter(COMMON.iter().chain(own_columns).copied().map(buffer)), Vec::new());
+        for &Column { name, metric, divisor, .. } in readings {
+            places.resize(places.len().max(metric as usize + 1), None);
+            places[metric as usize] = Some((columns.len(), divisor));
+            columns.push(buffer((name, if divisor == 1.0 { Type::Integer } else { Type::Real })));
         }
+        Self { name, columns, places, rows: 0, parts: 0, writer: None }
     }
 
-    fn push<'a>(&mut self, cells: impl Iterator<Item = Cell<'a>>) {
-        self.rows += 1;
-        for (column, cell) in self.columns.iter_mut().zip(cells) {
-            let stored = match cell {
-                Cell::Text(text) => text.map(|text| {
-                    let same = column.texts.last().filter(|last| last.data() == text.as_bytes());
-                    column.texts.push(same.cloned().unwrap_or_else(|| text.into()));
-                }),
-                Cell::Integer(value) => value.map(|value| column.integers.push(value)),
-                Cell::Real(value) => value.map(|value| column.reals.push(value)),
-            };
-            column.present.push(stored.is_some().into());
+    fn push<'a>(&mut self, cells: impl Iterator<Item = Cell<'a>>, sample: Option<&Sample>) {
+        self.columns.iter_mut().zip(cells).for_each(|(column, cell)| column.set(self.rows, cell));
+        for (&metric, &value) in
+            sample.into_iter().flat_map(|sample| sample.metrics.iter().zip(&sample.values))
+        {
+            match self.places.get(metric as usize) {
+                Some(&Some((place, 1.0))) => self.columns[place].set(self.rows, Cell::Integer(Some(value))),
+                Some(&Some((place, divisor))) => {
+                    self.columns[place].set(self.rows, Cell::Real(Some(value as f64 / divisor)))
+                }
+                _ => {}
+            }
         }
+        self.rows += 1;
     }
 
     fn take_writer(&mut self) -> Result<SerializedFileWriter<Vec<u8>>> {
@@ -258,6 +263,7 @@ impl Table {
             let Some(mut output) = group.next_column()? else {
                 break;
             };
+            column.present.resize(self.rows, 0);
             match column.kind {
                 Type::Text => drain::<ByteArrayType>(&mut output, &mut column.texts, &column.present)?,
                 Type::Time | Type::Integer => {

@@ -56,8 +56,13 @@ impl Library for Collector {
             };
             (id, Some(found))
         };
-        let mut found =
-            stream::iter(index::read(&self.store, false).await?).map(settle).buffered(READS_AT_ONCE);
+        let mut folders = Vec::new();
+        index::read(&self.store, false, |id, written| {
+            folders.push((id.to_owned(), written));
+            Ok(())
+        })
+        .await?;
+        let mut found = stream::iter(folders).map(settle).buffered(READS_AT_ONCE);
         let mut catalog = Catalog::default();
         while let Some((id, found)) = found.next().await {
             match found {
@@ -66,7 +71,7 @@ impl Library for Collector {
                 None => catalog.foreign.push(id),
             }
         }
-        catalog::oldest_first(&mut catalog.runs);
+        catalog.runs.sort_by(|a, b| a.order().cmp(&b.order()));
         Ok(catalog)
     }
 

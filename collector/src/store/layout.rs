@@ -5,7 +5,7 @@ pub const REPORT: &str = "report.csv";
 pub const OPEN_RUNS: &str = ".trainmeter/open";
 /// A file for each run key, holding the id that it is bound to.
 pub const RUN_KEYS: &str = ".trainmeter/keys";
-pub const INDEX: &str = ".trainmeter/index.v1.json.zst";
+pub const INDEX: &str = ".trainmeter/index.v1.jsonl.zst";
 /// In a bucket, a file for each run that changes whenever its result has.
 pub const STAMPS: &str = ".trainmeter/stamps";
 pub const WRITE_CHECKS: &str = ".trainmeter/checks";

@@ -17,8 +17,8 @@ use futures::TryStreamExt;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path as Key;
 use object_store::prefix::PrefixStore;
-use object_store::{Error, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
-use std::collections::{BTreeMap, HashMap};
+use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -267,23 +267,24 @@ impl Store {
         Ok(folders)
     }
 
-    /// For each of these runs, something that changes whenever its result does.
-    pub(crate) async fn stamps(&self, ids: &[String]) -> Result<HashMap<String, String>> {
-        let ids = ids.to_vec();
-        let of_each = move |directory: &Directory, _: &str| {
-            ids.into_iter().map(|id| (directory.stamp(&id), id)).map(|(stamp, id)| (id, stamp)).collect()
-        };
+    /// For each of these runs, which are in order, something that changes whenever its result does.
+    pub(crate) async fn stamps(&self, ids: &[String]) -> Result<Vec<String>> {
+        let owned = ids.to_vec();
+        let of_each =
+            move |directory: &Directory, _: &str| owned.into_iter().map(|id| directory.stamp(&id)).collect();
         if let Some(stamps) = self.in_directory("", of_each).await? {
             return Ok(stamps);
         }
-        let listed = self.objects.list(Some(&Key::parse(layout::STAMPS)?));
-        let stamp = |file: ObjectMeta| {
-            (
-                file.location.filename().unwrap_or("").into(),
-                format!("{} {}", file.e_tag.unwrap_or_default(), file.last_modified),
-            )
-        };
-        listed.map_ok(stamp).try_collect().await.map_err(plainly)
+        let mut listed = self.objects.list(Some(&Key::parse(layout::STAMPS)?));
+        let mut stamps = vec![String::new(); ids.len()];
+        while let Some(file) = listed.try_next().await.map_err(plainly)? {
+            if let Ok(place) =
+                ids.binary_search_by(|id| id.as_str().cmp(file.location.filename().unwrap_or("")))
+            {
+                stamps[place] = format!("{} {}", file.e_tag.unwrap_or_default(), file.last_modified);
+            }
+        }
+        Ok(stamps)
     }
 
     /// After a run's result has been written or removed. In a directory, the file's own time tells.

@@ -29,7 +29,7 @@ mod torchtitan;
 mod tqdm;
 
 use super::found::Found;
-use aho_corasick::{AhoCorasick, AhoCorasickKind};
+use super::hints::Hints;
 use std::sync::LazyLock;
 
 /// Reads one rank's lines, in order.
@@ -52,7 +52,7 @@ impl<F: FnMut(&str, &mut Found<'_>) + Send> Format for F {
 pub struct Entry {
     /// The result's `source`.
     pub name: &'static str,
-    /// The format sees only the lines that contain one of these.
+    /// The format sees only the lines that contain one of these, each of three bytes or more.
     hints: &'static [&'static str],
     pub new: fn() -> Box<dyn Format>,
 }
@@ -86,17 +86,12 @@ pub const FORMATS: [Entry; 23] = [
 
 /// A bit for each of [`FORMATS`] that wants to see this line.
 pub fn hinted_formats(line: &str) -> u64 {
-    static HINTS: LazyLock<(AhoCorasick, Vec<usize>)> = LazyLock::new(|| {
-        let owned = |(index, format): (usize, &Entry)| format.hints.iter().map(move |hint| (*hint, index));
-        let (hints, owners): (Vec<_>, _) = FORMATS.iter().enumerate().flat_map(owned).unzip();
-        (
-            AhoCorasick::builder().kind(Some(AhoCorasickKind::DFA)).build(hints).expect("a few short hints"),
-            owners,
-        )
+    static HINTS: LazyLock<Hints> = LazyLock::new(|| {
+        let with_bit =
+            |(index, format): (usize, &Entry)| format.hints.iter().map(move |hint| (*hint, 1 << index));
+        Hints::new(FORMATS.iter().enumerate().flat_map(with_bit))
     });
-    let (hints, owners) = &*HINTS;
-    let found = hints.find_overlapping_iter(line);
-    found.fold(0, |formats, hint| formats | 1 << owners[hint.pattern()])
+    HINTS.find(line)
 }
 
 /// What every format uses.

@@ -12,7 +12,25 @@ use trainmeter_proto::Unit;
 
 pub const ENTRY: Entry = Entry {
     name: "tqdm",
-    hints: &["/s]", "/s,", "s/it", "it/s", "%|", "s/step", "s/ba", "GPU available: "],
+    hints: &[
+        "/s]",
+        "/s,",
+        "s/it",
+        "it/s",
+        "s/step",
+        "s/ba",
+        "GPU available: ",
+        "0%|",
+        "1%|",
+        "2%|",
+        "3%|",
+        "4%|",
+        "5%|",
+        "6%|",
+        "7%|",
+        "8%|",
+        "9%|",
+    ],
     new: || Box::new(Bars::default()),
 };
 
