@@ -49,11 +49,11 @@ fn write_column(numbers: &[u64]) -> Column {
     for plane in 0..whole {
         bytes.extend(numbers.iter().map(|number| (number >> (8 * plane)) as u8));
     }
-    if rest > 0 {
+    if let Some(in_a_byte) = 8_usize.checked_div(rest) {
         let joined = |numbers: &[u64]| {
             numbers.iter().rev().fold(0, |byte, number| byte << rest | number >> (8 * whole)) as u8
         };
-        bytes.extend(numbers.chunks(8 / rest).map(joined));
+        bytes.extend(numbers.chunks(in_a_byte).map(joined));
     }
     Column { count: numbers.len() as u64, bits, planes: bytes }
 }
@@ -73,8 +73,8 @@ fn read_column(column: &Column) -> Result<std::vec::IntoIter<u64>> {
             .zip(&column.planes[plane * count..])
             .for_each(|(number, &byte)| *number |= u64::from(byte) << (8 * plane));
     }
-    if rest > 0 {
-        for (numbers, &byte) in numbers.chunks_mut(8 / rest).zip(&column.planes[whole * count..]) {
+    if let Some(in_a_byte) = 8_usize.checked_div(rest) {
+        for (numbers, &byte) in numbers.chunks_mut(in_a_byte).zip(&column.planes[whole * count..]) {
             for (place, number) in numbers.iter_mut().enumerate() {
                 *number |= (u64::from(byte) >> (place * rest) & ((1 << rest) - 1)) << (8 * whole);
             }
