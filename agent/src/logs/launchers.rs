@@ -148,18 +148,45 @@ fn collector_prefix(mut text: &str) -> (Context, Option<&str>, &str) {
     (context, stream, text)
 }
 
-fn deliver(whole: &str, stamp: Stamp, context: &mut Context, emit: &mut Emit<'_>) {
-    if whole.is_empty() {
-        return;
+fn deliver(mut whole: &str, stamp: Stamp, context: &mut Context, emit: &mut Emit<'_>) {
+    let mut inner_origin = String::new();
+    while !whole.is_empty() {
+        // The role in torchrun's prefix, and how much of the origin comes from further out.
+        let (mut text, mut torchrun) = (whole, None);
+        while let Some((name, rest)) = rank_prefix(text).or_else(|| Some(("", runner_prefix(text, context)?)))
+        {
+            if torchrun.is_none() && text.trim_start().starts_with('[') {
+                torchrun = Some((without_number(name), inner_origin.len()));
+            }
+            inner_origin.extend([name, " "]);
+            text = rest;
+        }
+        if !inner_origin.trim().is_empty() {
+            context.inner_origin.clone_from(&inner_origin);
+        }
+        let cut = torchrun.and_then(|(role, _)| next_prefix_of(role, text));
+        let (text, rest) = text.split_at(cut.unwrap_or(text.len()));
+        emit_line(text, &whole[..whole.len() - rest.len()], stamp, context, emit);
+        inner_origin.truncate(torchrun.map_or(0, |(_, outer_bytes)| outer_bytes));
+        whole = rest;
     }
-    let (mut text, mut inner_origin) = (whole, String::new());
-    while let Some((name, rest)) = rank_prefix(text).or_else(|| Some(("", runner_prefix(text, context)?))) {
-        inner_origin.extend([name, " "]);
-        text = rest;
-    }
-    if !inner_origin.trim().is_empty() {
-        context.inner_origin = inner_origin;
-    }
+}
+
+fn without_number(name: &str) -> &str {
+    name.trim_end_matches(|c: char| c.is_ascii_digit())
+}
+
+/// torchrun passes on a line that has not ended, such as a bar, so another rank's can follow in mid-line.
+fn next_prefix_of(role: &str, text: &str) -> Option<usize> {
+    let is_prefix = |at: &usize| {
+        let Some(number) = text[at + 1..].strip_prefix(role) else { return false };
+        let rest = number.trim_start_matches(|c: char| c.is_ascii_digit());
+        !role.is_empty() && rest.len() < number.len() && rest.starts_with("]:")
+    };
+    text.match_indices('[').map(|(at, _)| at).find(is_prefix)
+}
+
+fn emit_line(text: &str, whole: &str, stamp: Stamp, context: &Context, emit: &mut Emit<'_>) {
     let rank = context.tag.as_ref().map_or("", |(rank, _)| rank);
     let names = [&context.pod, rank, &context.inner_origin];
     let joined;

@@ -12,7 +12,7 @@ static FIXTURE_LINES: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
     text.split_inclusive(|byte| b"\r\n".contains(byte)).map(<[u8]>::to_vec).collect()
 });
 
-const TROUBLE: [&str; 18] = [
+const TROUBLE: [&str; 19] = [
     "\r",
     "\n",
     "\x1b[",
@@ -26,6 +26,7 @@ const TROUBLE: [&str; 18] = [
     "0",
     "/",
     " 7: ",
+    "[default1]:",
     "[1,0]<stdout>:",
     "[1,1]<stderr>:",
     "[pod/a/b] ",
@@ -71,6 +72,17 @@ proptest! {
         let found = read(log.as_bytes().chunks(size));
         prop_assert_eq!(found.len(), usize::from(padding >= 31), "half a line is no step");
         prop_assert_eq!(found, read([log.as_bytes()]));
+    }
+}
+
+#[test]
+fn ranks_that_torchrun_put_on_one_line_read_as_on_their_own() {
+    let draw = |rank, done| format!("[default{rank}]:train: {done}/300 [00:01<00:09, 30.00it/s]");
+    for outer in ["", " 3: "] {
+        let [ahead, behind] = [draw(0, 12), draw(1, 2)];
+        let apart = read([format!("{outer}{ahead}\n{outer}{behind}\n").as_bytes()]);
+        assert_eq!(apart.len(), 2);
+        assert_eq!(read([format!("{outer}{ahead}{behind}[default0]:\n").as_bytes()]), apart);
     }
 }
 
