@@ -56,6 +56,8 @@ pub struct Seen {
     is_timed_by_arrival: bool,
     /// Whether the lines' own timing is exact enough to need no second opinion.
     is_exact: bool,
+    /// Some timestamp has had a fraction, so one without is not cut to whole seconds.
+    has_fine_stamps: bool,
     /// Lines whose timestamp is earlier than the previous line's.
     backward_stamps: u64,
     printed: (PrintedTimer, Timeline),
@@ -91,6 +93,7 @@ impl Track {
                 rounding: 0.0,
                 is_timed_by_arrival: false,
                 is_exact: false,
+                has_fine_stamps: false,
                 backward_stamps: 0,
                 printed: (PrintedTimer::default(), timeline()),
                 stamps: ClockTimer::default(),
@@ -152,11 +155,12 @@ impl Seen {
             return line.step.unix_time_s;
         };
         // A timestamp in another zone, or from a clock that is off, falls outside.
-        let is_plausible = |own_s: &f64| own_s.fract() != 0.0 && (started_s..=arrived_s).contains(own_s);
+        let is_plausible = |own_s: &f64| self.has_fine_stamps && (started_s..=arrived_s).contains(own_s);
         line.step.unix_time_s.filter(is_plausible).or(Some(arrived_s))
     }
 
     fn take(&mut self, mut line: Line, emit: &mut EmitRow<'_>) {
+        self.has_fine_stamps |= line.step.unix_time_s.is_some_and(|own_s| own_s.fract() != 0.0);
         let at_s = self.place_in_time(&line);
         let begins_segment = line.begins == Begins::Segment;
         let step = &line.step;

@@ -1,6 +1,6 @@
 //! Runs whose true speed is known.
 
-use crate::{fold, gaussian, runs};
+use crate::{STARTED_S, fold, gaussian, runs};
 use fastrand::Rng;
 use trainmeter_analysis::{Run, RunResult, report};
 use trainmeter_proto::*;
@@ -90,6 +90,15 @@ fn a_speed_that_keeps_changing_is_not_steady() {
         assert_eq!((result.steps.is_steady, result.throughput[0].ci95), (Some(false), None), "seed {seed}");
         assert_eq!(result.findings[0].kind, "not_steady");
     }
+}
+
+#[test]
+fn a_late_line_stamped_on_the_second_is_no_stall() {
+    // Every other stamp is a whole number, and each line arrives three seconds after it.
+    let stamped = |step| Step { unix_time_s: Some(STARTED_S + 7.0 + STEP_S * step as f64), ..event(step) };
+    let goodput = run((1..=101).map(stamped), [STEP_S; 101]).goodput.unwrap();
+    assert_eq!((goodput.startup_s, goodput.shutdown_s), (Some(7.5), Some(8.0)));
+    assert_eq!((goodput.warmup_s + goodput.training_s, goodput.stalls_s), (50.0, 0.0));
 }
 
 #[test]
