@@ -128,10 +128,13 @@ class Jobs(OnCluster):
         self.wait_for_runs(lambda run: run["status"] == "succeeded", 2)
 
     def test_a_job_suspended_past_the_lease_is_one_run(self):
-        self.create(job("paused", template("steps 100 $(date +%s)0"), backoffLimit=2))
+        script = 'steps 100 $(date +%s)0; [ "$RESUMED" ] || exec sleep 1000'
+        told = [{"configMapRef": {"name": "told", "optional": True}}]
+        self.create(job("paused", template(script, envFrom=told), backoffLimit=2))
         self.wait_for_steps(10)
         self.kubectl("patch job paused -p", '{"spec": {"suspend": true}}')
         self.assertEqual(self.wait_for_run("preempted")["end_reason"], "suspended")
+        self.kubectl("create configmap told --from-literal RESUMED=1")
         time.sleep(LEASE_S + 2)
         self.kubectl("patch job paused -p", '{"spec": {"suspend": false}}')
         result = self.wait_for_run("succeeded")
@@ -230,10 +233,11 @@ class Outages(OnCluster):
         self.assertEqual(self.wait_for_steps(30)["name"], "long")
 
     def test_a_rollout_in_mid_run_loses_nothing(self):
-        self.create(job("steady", template("steps 250")))
+        self.create(job("steady", template("steps 200; until [ -e /dev/shm/go ]; do sleep 1; done; steps 50 201")))
         self.wait_for_steps(10)
         call("kubectl", "-n", "trainmeter", "rollout", "restart", "deploy/trainmeter-collector")
         self.scale("collector", 1)
         self.assertEqual(self.runs()[0]["status"], "running")
+        self.kubectl("exec job/steady -c main -- touch /dev/shm/go")
         result = self.wait_for_run("succeeded")
         self.assertEqual((result["steps"]["observed"], result["completeness"]["complete"]), (250, True))
