@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -22,6 +23,11 @@ TOOLS = Path(os.environ.get("TEST_TOOLS", Path.home() / ".cache/trainmeter-tests
 
 # Only ever reached when something is broken.
 PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", "120"))
+
+# `nohup` and `&` leave these ignored, and jobs would inherit that. A handler is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 def tool(path):

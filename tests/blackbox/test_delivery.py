@@ -12,6 +12,7 @@ import minio
 from backends import InBucket, InDirectory
 from harness import (
     AGENT,
+    PATIENCE_S,
     READERS,
     TRAINMETER,
     Case,
@@ -192,7 +193,8 @@ class Replicas:
         }
         return [
             self.start(
-                *[TRAINMETER, "run", "--flush-timeout", "100s", *self.client(rank % 2), "--", "sh", "-c", job],
+                *[TRAINMETER, "run", f"--flush-timeout={PATIENCE_S - 20}s", *self.client(rank % 2)],
+                *["--", "sh", "-c", job],
                 env={**slurm, "SLURM_PROCID": str(rank), "TRAINMETER_NODE": f"node-{rank}"},
             )
             for rank in range(16)
@@ -201,7 +203,8 @@ class Replicas:
     def test_sixteen_nodes_with_no_service_are_one_run_and_a_requeue_is_an_attempt(self):
         for restarts, code in [(None, 143), ("1", 0)]:
             for agent in self.srun(f"exit {code}", restarts):
-                self.finish(agent, code)
+                said = self.finish(agent, code).stderr
+                self.assertIn(b"  files ", said, "it ended without a summary")
         (run,) = {path.split("/")[0] for path in self.paths()} - {".trainmeter", "report.csv"}
         result = self.result(run)
         # Sixteen agents in an emulator can be too slow for their GPU probes.
