@@ -58,6 +58,9 @@ class Store(test_store.Suite, OnNfs, Case):
 
 
 class Replicas(OnNfs, test_delivery.Replicas, Case):
+    # Sixteen take the emulator seven minutes.
+    nodes = 6
+
     def test_an_outage_of_the_server_delays_no_job_and_loses_nothing(self):
         _, url = self.collector(*self.client(1))
         job = ["sh", "-c", 'read -r _; "$@"', "sh", *stepping(100)]

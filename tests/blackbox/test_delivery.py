@@ -147,6 +147,8 @@ class Shipping(Case):
 class Replicas:
     """On NFS, each `client` is a mount of its own."""
 
+    nodes = 16
+
     def client(self, _index):
         return []
 
@@ -188,7 +190,7 @@ class Replicas:
         slurm = {
             "SLURM_JOB_ID": "41",
             "SLURM_STEP_ID": "0",
-            "SLURM_STEP_NUM_TASKS": "16",
+            "SLURM_STEP_NUM_TASKS": str(self.nodes),
             "SLURM_RESTART_COUNT": restarts,
         }
         return [
@@ -197,19 +199,19 @@ class Replicas:
                 *["--", "sh", "-c", job],
                 env={**slurm, "SLURM_PROCID": str(rank), "TRAINMETER_NODE": f"node-{rank}"},
             )
-            for rank in range(16)
+            for rank in range(self.nodes)
         ]
 
-    def test_sixteen_nodes_with_no_service_are_one_run_and_a_requeue_is_an_attempt(self):
+    def test_nodes_with_no_service_are_one_run_and_a_requeue_is_an_attempt(self):
         for restarts, code in [(None, 143), ("1", 0)]:
             for agent in self.srun(f"exit {code}", restarts):
                 said = self.finish(agent, code).stderr
                 self.assertIn(b"  files ", said, "it ended without a summary")
         (run,) = {path.split("/")[0] for path in self.paths()} - {".trainmeter", "report.csv"}
         result = self.result(run)
-        # Sixteen agents in an emulator can be too slow for their GPU probes.
+        # Agents in an emulator can be too slow for their GPU probes.
         gaps = [gap for gap in result["completeness"]["gaps"] if gap["kind"] != "gpu"]
-        self.assertEqual((result["status"], len(result["attempts"]), gaps), ("succeeded", 32, []))
+        self.assertEqual((result["status"], len(result["attempts"]), gaps), ("succeeded", 2 * self.nodes, []))
         self.assertEqual(self.stored("report.csv").count(b",succeeded,"), 1)
         self.trainmeter("verify")
 
