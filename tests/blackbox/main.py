@@ -1,42 +1,73 @@
-"""Runs the black-box tests, and names each tier that could not run."""
+"""Runs the black-box tests whose names contain one of the given words, and names each tier that could not run.
 
+Most tests wait more than they compute, so several classes run at once, each in a process of its own.
+"""
+
+import json
 import os
+import subprocess
 import sys
+import tempfile
+import time
 import unittest
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import flatten
 
+AT_ONCE = int(os.environ.get("TEST_AT_ONCE", "2"))
+# These take minutes, so they run beside the others from the start; those that fill the processors take turns.
+LANES = [["test_cluster.Cluster"], ["test_frameworks.Frameworks", "test_nfs.Nfs"]]
 
-def split(suite, is_aside):
-    tests = flatten(suite)
-    return [unittest.TestSuite(test for test in tests if is_aside(test) == wanted) for wanted in (False, True)]
+
+def run_here(report, tests):
+    outcome = unittest.TextTestRunner(verbosity=2).run(unittest.TestSuite(tests))
+    broken = {getattr(test, "test_case", test).id() for test, _ in outcome.failures + outcome.errors}
+    Path(report).write_text(json.dumps([sorted(broken), [reason for _, reason in outcome.skipped]]))
+
+
+def run_apart(name):
+    """What a class has printed, its tests that failed, and the reasons of those that were skipped."""
+    began = time.monotonic()
+    with tempfile.NamedTemporaryFile() as report, tempfile.TemporaryFile() as log:
+        env = {**os.environ, "TEST_CLASS": name, "TEST_REPORT": report.name}
+        subprocess.call([sys.executable, "-B", *sys.argv], env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        log.seek(0)
+        printed = f"--- {name}, {time.monotonic() - began:.0f} s\n{log.read().decode(errors='replace')}"
+        broken, skipped = json.loads(report.read() or json.dumps([[f"{name}, which crashed"], []]))
+    print(printed, flush=True)
+    return printed, broken, skipped
 
 
 def main():
-    loader = unittest.TestLoader()
+    loader, classes = unittest.TestLoader(), defaultdict(list)
     loader.testNamePatterns = [f"*{word}*" for word in sys.argv[1:]] or None
-    # The cluster's tests mostly wait, so they run beside the others.
-    rest, cluster = split(loader.discover(str(Path(__file__).parent)), lambda test: "test_cluster." in test.id())
-    with ThreadPoolExecutor() as pool:
-        aside = pool.submit(cluster.run, unittest.TestResult())
-        outcome = unittest.TextTestRunner(verbosity=2).run(rest)
-    for test, trace in aside.result().failures + aside.result().errors:
-        print(f"FAIL: {test.id()}\n{trace}")
-        outcome.failures.append((test, trace))
-    outcome.skipped += aside.result().skipped
-    outcome.testsRun += aside.result().testsRun
+    for test in flatten(loader.discover(str(Path(__file__).parent))):
+        classes[test.id().rpartition(".")[0]].append(test)
+    if "TEST_CLASS" in os.environ:
+        return run_here(os.environ["TEST_REPORT"], classes[os.environ["TEST_CLASS"]])
 
-    for reason, count in Counter(reason for _, reason in outcome.skipped).items():
+    others = [name for name in classes if not any(name in lane for lane in LANES)]
+    with ThreadPoolExecutor(len(LANES)) as aside, ThreadPoolExecutor(AT_ONCE) as pool:
+        lanes = aside.map(lambda lane: [run_apart(name) for name in lane if name in classes], LANES)
+        outcomes = [*pool.map(run_apart, others), *(outcome for lane in lanes for outcome in lane)]
+
+    # Failures once more, where people look.
+    print(*(printed for printed, broken, _ in outcomes if broken), sep="\n")
+    broken = [name for _, names, _ in outcomes for name in names]
+    skipped = Counter(reason for _, _, reasons in outcomes for reason in reasons)
+    for reason, count in skipped.items():
         print(f"SKIPPED {count} tests of the tier {reason}")
-    broken = {getattr(test, "test_case", test).id() for test, _ in outcome.failures + outcome.errors}
-    skipped = len(outcome.skipped)
-    print(f"{outcome.testsRun - len(broken) - skipped} passed, {len(broken)} failed, {skipped} skipped")
+    passed = sum(map(len, classes.values())) - len(broken) - skipped.total()
+    print(
+        *(f"FAILED {name}\n" for name in broken),
+        f"{passed} passed, {len(broken)} failed, {skipped.total()} skipped",
+        sep="",
+    )
     if skipped and os.environ.get("CI") == "true":
         sys.exit("under CI=true every tier must run")
-    sys.exit(1 if broken or not outcome.testsRun else 0)
+    sys.exit(1 if broken or not classes else 0)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import functools
 import os
 import subprocess
+import threading
 
 from harness import BINARIES, ROOT
 
@@ -10,13 +11,14 @@ from harness import BINARIES, ROOT
 @functools.cache
 def library_folder(old_driver):
     folder = BINARIES / ("standin-nvml-old" if old_driver else "standin-nvml")
-    folder.mkdir(exist_ok=True)
-    # The NFS tier's machine cannot write here, and finds it built.
-    if not os.access(folder, os.W_OK):
-        return str(folder)
-    flags = ["-shared", "-fPIC", "-w", *(["-DOLD_DRIVER"] if old_driver else [])]
-    output = ["-o", folder / "libnvidia-ml.so.1"]
-    subprocess.run([os.environ.get("CC", "cc"), *flags, *output, ROOT / "tests/nvml/standin.c"], check=True)
+    source, library = ROOT / "tests/nvml/standin.c", folder / "libnvidia-ml.so.1"
+    if not library.exists() or library.stat().st_mtime < source.stat().st_mtime:
+        folder.mkdir(exist_ok=True)
+        flags = ["-shared", "-fPIC", "-w", *(["-DOLD_DRIVER"] if old_driver else [])]
+        # Other tests may be loading it.
+        built = folder / f"{os.getpid()}-{threading.get_ident()}.so"
+        subprocess.run([os.environ.get("CC", "cc"), *flags, "-o", built, source], check=True)
+        built.replace(library)
     return str(folder)
 
 

@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import subprocess
+import time
 
 from harness import AGENT, TRAINMETER, Case, children, free_port, python, rate, stepping, wait_for
 
@@ -15,7 +16,7 @@ FLOOD = ["sh", "-c", "head -c 60000000 /dev/zero; exit 5"]
 
 class Faults(Case):
     def flood(self, *flags, **options):
-        done = self.trainmeter("run", "--flush-timeout", "2s", *flags, "--", *FLOOD, code=5, **options)
+        done = self.trainmeter("run", "--flush-timeout", "8s", *flags, "--", *FLOOD, code=5, **options)
         self.assertEqual(len(done.stdout), 60_000_000)
         return done.stderr
 
@@ -70,12 +71,23 @@ class Faults(Case):
 
     def test_a_recorder_that_hangs(self):
         (self.folder / "hang").write_text("exec sleep 600")
-        self.assert_one_warning(self.flood("--helper", "sh hang"), "did not finish within 2s")
+        self.assert_one_warning(self.flood("--helper", "sh hang"), "did not finish within 8s")
 
     def recorder_of(self, process):
         wait_for(lambda: (self.folder / "experiments/it/records").exists(), "the first records")
         (recorder,) = children(process.pid, "record")
         return recorder
+
+    def test_a_recorder_that_hears_late_of_the_end_still_has_its_last_word(self):
+        flags = ["--collector", f"127.0.0.1:{free_port()}", "--flush-timeout", "8s"]
+        process = self.start(AGENT, "run", *flags, "--", "cat", stdin=subprocess.PIPE, bufsize=0)
+        self.assertIn(b"cannot deliver", process.stderr.readline())
+        (recorder,) = children(process.pid, "record")
+        os.kill(recorder, signal.SIGSTOP)
+        process.stdin.close()
+        time.sleep(2)
+        os.kill(recorder, signal.SIGCONT)
+        self.assertRegex(process.stderr.read(), rb"^trainmeter: the records are kept.*\n$")
 
     def test_a_recorder_that_is_killed_is_replaced_and_no_event_is_lost(self):
         process = self.start(TRAINMETER, "run", "--run-id", "it", "--", *stepping(300, samples=8))

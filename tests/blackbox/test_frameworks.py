@@ -12,6 +12,8 @@ JOBS = ROOT / "tests/blackbox/jobs"
 PYTHON = (BIN / "python", "-B")
 MPIRUN = (BIN / "mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3")
 DDP = JOBS / "ddp.py"
+# A busy machine does make a job uneven.
+OF_THE_MACHINE = {"not_steady", "periodic_stalls", "cpu_throttled"}
 
 
 def torchrun():
@@ -49,7 +51,7 @@ class Frameworks(Case):
         print(f"{entry['steady'] / own - 1:+.2%}", end=" ", flush=True)
         self.assert_near(entry["steady"], own, 0.03)
         self.assertEqual((entry["source"], steps["last"]), (source, len(ends)))
-        self.assertEqual([kind for kind in findings(result) if kind != "not_steady"], [])
+        self.assertEqual(set(findings(result)) - OF_THE_MACHINE, set())
 
     def live_and_from_the_log(self, job, source):
         self.trainmeter("run", "--quiet", "--", *job, stderr=subprocess.STDOUT)

@@ -28,7 +28,7 @@ class Nfs(Case):
             env={"PATH": PATH},
             capture_output=True,
             text=True,
-            timeout=1200,
+            timeout=2400,
             check=False,
         )
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)

@@ -35,7 +35,7 @@ const TICK: Duration = Duration::from_secs(1);
 /// For the last samples; a sampler that takes longer is left behind.
 const LONGEST_LAST_SAMPLE: Duration = Duration::from_secs(2);
 /// Kept back from the flush timeout, to say how things stand.
-const LAST_WORDS: Duration = Duration::from_millis(300);
+const LAST_WORDS: Duration = Duration::from_millis(500);
 
 type Sampler = Box<dyn FnOnce(&Spool, &Stop) + Send>;
 
@@ -103,11 +103,15 @@ pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'stat
         outcome
     });
 
-    let (ended_ns, exit) = read_feed(&mut feed, &briefing, unheard_since_ns.is_some(), &spool, &stop);
-    let deadline = Instant::now() + flush_timeout - LAST_WORDS.min(flush_timeout / 4);
-    let _ = set_deadline.send(deadline);
+    let End { ended_ns, deadline_ns, exit } =
+        read_feed(&mut feed, &briefing, unheard_since_ns.is_some(), &spool, &stop);
+    // Catching up with a flood of output has used some of the flush timeout.
+    let left = deadline_ns.map_or(flush_timeout, |deadline_ns| {
+        Duration::from_nanos((deadline_ns - monotonic_ns()).max(0) as u64)
+    });
+    let _ = set_deadline.send(Instant::now() + left.saturating_sub(LAST_WORDS.min(flush_timeout / 4)));
     drop(job_alive);
-    let _ = samplers_done.recv_timeout(last_sample_time);
+    let _ = samplers_done.recv_timeout(last_sample_time.min(left / 2));
     if let Some(path) = &options.result_file {
         let attached = result_file::read(path, briefing.result_file_before);
         spool.record_all(attached.map(|file| (ended_ns, Kind::Attachment(file))));
@@ -186,14 +190,21 @@ fn start(briefing: &Briefing) -> Start {
     }
 }
 
-/// Records the job's output until the job ends, and returns when and how it did.
+struct End {
+    ended_ns: i64,
+    /// When the supervisor, if it lives, will kill us.
+    deadline_ns: Option<i64>,
+    exit: Exit,
+}
+
+/// Records the job's output until the job ends.
 fn read_feed(
     feed: &mut BufReader<impl Read + AsFd>,
     briefing: &Briefing,
     restarted: bool,
     spool: &Spool,
     stop: &Stop,
-) -> (i64, Exit) {
+) -> End {
     let mut reader = Reader::new(briefing.options.description.advice());
     let mut keeper = OutputKeeper::new(briefing.options.max_output_bytes());
     let mut found = Vec::new();
@@ -234,7 +245,7 @@ fn read_feed(
                 reader.push(chunk.stderr.into(), &chunk.data, at_ns, &mut found);
                 keeper.push(chunk, &mut found);
             }
-            Ok(Frame::Exit { monotonic_ns, output_bytes, ending }) => {
+            Ok(Frame::Exit { monotonic_ns, deadline_ns, output_bytes, ending }) => {
                 let exit = Exit {
                     code: Some(ending.code.into()),
                     signal: ending.signal,
@@ -243,14 +254,14 @@ fn read_feed(
                     output_bytes: Some(output_bytes),
                     unseen: false,
                 };
-                break (monotonic_ns, exit);
+                break End { ended_ns: monotonic_ns, deadline_ns: Some(deadline_ns), exit };
             }
             // The supervisor was killed, and the job with it.
             Ok(Frame::Hello { .. }) | Err(_) => {
                 let now_ns = monotonic_ns();
                 let from_ns = expected.map_or(now_ns, |(_, heard_ns)| heard_ns);
                 found.push((now_ns, gap("output", from_ns, now_ns, "the agent was killed with the job")));
-                break (now_ns, Exit::default());
+                break End { ended_ns: now_ns, deadline_ns: None, exit: Exit::default() };
             }
         }
     };

@@ -1,6 +1,6 @@
 //! What the supervisor tells its helper: a `Hello`, any `Output`, an `Exit`.
 //!
-//! A frame is a tag byte, five little-endian `i64`s, a length and that many
+//! A frame is a tag byte, six little-endian `i64`s, a length and that many
 //! bytes. Both ends come from one build, so the format has no version.
 
 use std::io::{self, Read};
@@ -17,6 +17,8 @@ pub enum Frame {
     Output(Chunk),
     Exit {
         monotonic_ns: i64,
+        /// When the helper will be killed. It may read this long after it was sent.
+        deadline_ns: i64,
         output_bytes: u64,
         ending: Ending,
     },
@@ -43,26 +45,27 @@ pub struct Ending {
     pub start_error: String,
 }
 
-const FIELDS: usize = 5;
+const FIELDS: usize = 6;
 
 impl Frame {
     pub fn encode(&self) -> Vec<u8> {
         let (tag, fields, data): (u8, [i64; FIELDS], &[u8]) = match self {
             Self::Hello { monotonic_ns, unheard_since_ns, briefing } => {
                 let unheard = unheard_since_ns.unwrap_or(0);
-                (b'H', [*monotonic_ns, unheard, 0, 0, 0], briefing)
+                (b'H', [*monotonic_ns, unheard, 0, 0, 0, 0], briefing)
             }
             Self::Output(chunk) => {
                 let (offset, stderr) = (chunk.offset as i64, chunk.stderr.into());
-                (b'O', [chunk.monotonic_ns, offset, stderr, 0, 0], &chunk.data)
+                (b'O', [chunk.monotonic_ns, offset, stderr, 0, 0, 0], &chunk.data)
             }
-            Self::Exit { monotonic_ns, output_bytes, ending } => {
+            Self::Exit { monotonic_ns, deadline_ns, output_bytes, ending } => {
                 let fields = [
                     *monotonic_ns,
                     *output_bytes as i64,
                     ending.code.into(),
                     ending.signal.unwrap_or(0).into(),
                     ending.stop_signal.unwrap_or(0).into(),
+                    *deadline_ns,
                 ];
                 (b'X', fields, ending.start_error.as_bytes())
             }
@@ -79,7 +82,7 @@ impl Frame {
         let mut header = [0; 1 + 8 * (FIELDS + 1)];
         input.read_exact(&mut header)?;
         let (words, _) = header[1..].as_chunks();
-        let [monotonic_ns, a, b, c, d, length] =
+        let [monotonic_ns, a, b, c, d, e, length] =
             std::array::from_fn(|index| i64::from_le_bytes(words[index]));
         let mut data = vec![0; length as usize];
         input.read_exact(&mut data)?;
@@ -89,6 +92,7 @@ impl Frame {
             b'O' => Ok(Self::Output(Chunk { monotonic_ns, offset: a as u64, stderr: b != 0, data })),
             b'X' => Ok(Self::Exit {
                 monotonic_ns,
+                deadline_ns: e,
                 output_bytes: a as u64,
                 ending: Ending {
                     code: b as u8,

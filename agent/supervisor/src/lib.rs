@@ -93,7 +93,9 @@ pub fn supervise(plan: Plan) -> u8 {
     while !relays.are_done() && !signals.next(EXIT_POLL_INTERVAL).any(signals::asks_to_stop) {}
 
     let (code, fatal_signal) = (ending.code, ending.signal);
-    queue.close(Frame::Exit { monotonic_ns: ended_ns, output_bytes: queue.offset(), ending });
+    let deadline_ns =
+        monotonic_ns().saturating_add(plan.flush_timeout.as_nanos().try_into().unwrap_or(i64::MAX));
+    queue.close(Frame::Exit { monotonic_ns: ended_ns, deadline_ns, output_bytes: queue.offset(), ending });
     await_helper(&mut helper, &signals, plan.flush_timeout);
     relays.finish_messages();
     drop(events);

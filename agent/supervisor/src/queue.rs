@@ -101,7 +101,8 @@ mod tests {
         for _ in 0..40 {
             queue.push(false, &vec![0; 1 << 20]);
         }
-        queue.close(Frame::Exit { monotonic_ns: 1, output_bytes: queue.offset(), ending: Ending::default() });
+        let (output_bytes, ending) = (queue.offset(), Ending::default());
+        queue.close(Frame::Exit { monotonic_ns: 1, deadline_ns: 2, output_bytes, ending });
         let mut kept_mib = Vec::new();
         while let Some(Frame::Output(chunk)) = queue.pop(ticket) {
             kept_mib.push(chunk.offset >> 20);
