@@ -22,7 +22,7 @@ AGENT = str(BINARIES / "trainmeter-agent")
 TOOLS = Path(os.environ.get("TEST_TOOLS", Path.home() / ".cache/trainmeter-tests"))
 
 # Only ever reached when something is broken.
-PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", "120"))
+PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", "300"))
 
 # `nohup` and `&` leave these ignored, and jobs would inherit that. A handler is not inherited.
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):

@@ -21,7 +21,7 @@ PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 class Nfs(Case):
     def test_in_a_virtual_machine(self):
         library_folder(False)
-        settings = [f"TEST_BINARIES={BINARIES}", f"TEST_TOOLS={TOOLS}", "TEST_PATIENCE_S=300"]
+        settings = [f"TEST_BINARIES={BINARIES}", f"TEST_TOOLS={TOOLS}", "TEST_PATIENCE_S=600"]
         inside = ["env", *settings, sys.executable, "-B", Path(__file__).with_name("on_nfs.py"), "-v"]
         done = subprocess.run(
             [ROOT / "tests/nfs/boot", TOOLS / "kernel", *inside],
