@@ -12,6 +12,7 @@ pub mod columns;
 pub mod compare;
 mod efficiency;
 mod ending;
+mod figures;
 mod findings;
 mod fold;
 mod hardware;

@@ -1,5 +1,6 @@
 //! The content of `result.json`. Keys are only ever added.
 
+pub use crate::figures::Figures;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use std::collections::BTreeMap;
@@ -173,7 +174,7 @@ pub struct GpuResult {
     pub xids: Vec<Option<u64>>,
     /// The rest of the inventory, and the run's means, peaks and totals.
     #[serde(flatten)]
-    pub figures: Map<String, Value>,
+    pub figures: Figures,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -42,12 +42,7 @@ pub(crate) fn of(result: &RunResult, attempts: &[Attempt]) -> Setup {
             [("driver", "driver_version"), ("CUDA", "cuda_version"), ("power limit, W", "power_limit_w")]
         {
             let value = gpu.figures.get(key);
-            add(
-                thing,
-                value.and_then(|value| {
-                    value.as_str().map(str::to_owned).or(value.as_f64().map(|figure| figure.to_string()))
-                }),
-            );
+            add(thing, value.as_str().map(str::to_owned).or(value.as_f64().map(|figure| figure.to_string())));
         }
     }
     let nodes = BTreeSet::from_iter(

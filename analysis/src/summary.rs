@@ -230,7 +230,7 @@ fn gpus(result: &RunResult) -> Vec<String> {
     let line = |model: &[&GpuResult]| {
         // A mean or a sum over only some of them would mislead.
         let each =
-            |key: &str| model.iter().map(|gpu| gpu.figures.get(key)?.as_f64()).collect::<Option<Vec<f64>>>();
+            |key: &str| model.iter().map(|gpu| gpu.figures.get(key).as_f64()).collect::<Option<Vec<f64>>>();
         let sum = |key: &str| each(key).map(|values| values.iter().sum::<f64>());
         let mean = |key: &str| sum(key).map(|sum| sum / model.len() as f64);
         let memory = each("memory_used_bytes_max").map(|values| values.into_iter().fold(0.0, f64::max));

@@ -115,7 +115,10 @@ fn main() -> ExitCode {
             clap_complete::generate(shell, &mut Command::command(), "trainmeter", &mut script);
             print(&String::from_utf8_lossy(&script))
         }
-        Command::Collector(collect) => block_on(collect.run()),
+        Command::Collector(collect) => {
+            collect::share_one_heap();
+            block_on(collect.run())
+        }
         Command::Inject(inject) => block_on(inject.run()),
         Command::Webhook(webhook) => block_on(webhook.run()),
         Command::Doctor(mut doctor) => {

@@ -16,9 +16,11 @@ from pathlib import Path
 
 from harness import flatten
 
-AT_ONCE = int(os.environ.get("TEST_AT_ONCE", "2"))
-# These take minutes, so they run beside the others from the start; those that fill the processors take turns.
-LANES = [["test_cluster.Cluster"], ["test_frameworks.Frameworks", "test_nfs.Nfs"]]
+AT_ONCE = int(os.environ.get("TEST_AT_ONCE", "4"))
+# These take minutes, so they start first.
+LONG = ["test_cluster.Cluster", "test_frameworks.Frameworks"]
+# An emulator is slow enough with the processors to itself.
+ALONE = ["test_nfs.Nfs"]
 
 
 def run_here(report, tests):
@@ -48,10 +50,10 @@ def main():
     if "TEST_CLASS" in os.environ:
         return run_here(os.environ["TEST_REPORT"], classes[os.environ["TEST_CLASS"]])
 
-    others = [name for name in classes if not any(name in lane for lane in LANES)]
-    with ThreadPoolExecutor(len(LANES)) as aside, ThreadPoolExecutor(AT_ONCE) as pool:
-        lanes = aside.map(lambda lane: [run_apart(name) for name in lane if name in classes], LANES)
-        outcomes = [*pool.map(run_apart, others), *(outcome for lane in lanes for outcome in lane)]
+    together = sorted(classes.keys() - ALONE, key=lambda name: (name not in LONG, name))
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        outcomes = list(pool.map(run_apart, together))
+    outcomes += [run_apart(name) for name in ALONE if name in classes]
 
     # Failures once more, where people look.
     print(*(printed for printed, broken, _ in outcomes if broken), sep="\n")

@@ -20,6 +20,7 @@ class OnNfs(InDirectory):
         super().setUp()
         self.store = Path("/mnt/export") / self.folder.name
         self.env["TRAINMETER_STORE"] = self.client(0)[1]
+        self.env["TRAINMETER_FLUSH_TIMEOUT"] = "120s"
 
     def client(self, index):
         return ["--store", str(CLIENTS[index] / self.folder.name)]

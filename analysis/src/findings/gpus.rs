@@ -29,7 +29,7 @@ const OCCUPIED_GIB: f64 = 2.0;
 
 impl GpuFacts<'_> {
     fn figure(&self, key: &str) -> Option<f64> {
-        self.result.figures.get(key)?.as_f64()
+        self.result.figures.get(key).as_f64()
     }
 
     fn finding(&self, kind: &str, what: &str, evidence: serde_json::Value) -> Finding {
@@ -200,7 +200,7 @@ fn memory_errors(gpu: &GpuFacts<'_>) -> Option<Finding> {
         ),
     ];
     let found = Vec::from_iter(signs.into_iter().filter(|(key, least, _)| gpu.figure(key) >= Some(*least)));
-    let evidence = found.iter().map(|(key, ..)| (*key, gpu.result.figures[*key].clone())).collect();
+    let evidence = found.iter().map(|(key, ..)| (*key, gpu.result.figures.get(key))).collect();
     (!found.is_empty()).then(|| {
         gpu.finding("ecc", &Vec::from_iter(found.iter().map(|(.., what)| *what)).join(", and "), evidence)
     })
@@ -278,9 +278,9 @@ fn unused(facts: &Facts<'_>) -> Vec<Finding> {
 }
 
 fn mixed_drivers(facts: &Facts<'_>) -> Option<Finding> {
-    let mut nodes = BTreeMap::<&str, std::collections::BTreeSet<&str>>::new();
+    let mut nodes = BTreeMap::<String, std::collections::BTreeSet<&str>>::new();
     for gpu in facts.gpus_together() {
-        if let Some(version) = gpu.figures.get("driver_version").and_then(|version| version.as_str()) {
+        if let serde_json::Value::String(version) = gpu.figures.get("driver_version") {
             nodes.entry(version).or_default().insert(&gpu.node);
         }
     }

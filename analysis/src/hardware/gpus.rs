@@ -6,7 +6,8 @@ use super::tally::Digested::{self, *};
 use super::tally::Tallies;
 use crate::attempt::Attempt;
 use crate::result::{GpuNow, GpuResult, Missing, tidy};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use trainmeter_proto::Metric::{self, *};
@@ -186,10 +187,12 @@ impl Gpus {
 
     pub fn inventory(&self) -> Value {
         let entry = |gpu: &Gpu| {
-            let mut entry =
-                object(json!({"uuid": gpu.described.uuid, "name": gpu.described.name, "node": gpu.node}));
-            entry.extend(gpu.inventory());
-            Value::Object(entry)
+            let names = [
+                ("uuid", json!(gpu.described.uuid)),
+                ("name", json!(gpu.described.name)),
+                ("node", json!(gpu.node)),
+            ];
+            Value::from_iter(names.into_iter().chain(gpu.inventory()))
         };
         self.in_order().into_iter().map(entry).collect()
     }
@@ -200,13 +203,6 @@ impl Gpus {
         }
         let gpus = self.in_order().into_iter();
         gpus.map(|gpu| gpu.result(attempts, run_last_s, missing)).collect()
-    }
-}
-
-fn object(value: Value) -> Map<String, Value> {
-    match value {
-        Value::Object(object) => object,
-        _ => Map::new(),
     }
 }
 
@@ -244,24 +240,23 @@ impl Gpu {
         (covered_s > 0.0 && covered_s >= LEAST_COVERAGE * wanted_s).then(|| sum / covered_s)
     }
 
-    fn inventory(&self) -> Map<String, Value> {
+    fn inventory(&self) -> impl Iterator<Item = (&'static str, Value)> {
         let gpu = &self.described;
-        let mut inventory = object(json!({
-            "pci_address": gpu.pci_address,
-            "serial": gpu.serial,
-            "driver_version": gpu.driver_version,
-            "cuda_version": gpu.cuda_version,
-            "memory_total_bytes": gpu.memory_total_bytes,
-            "power_limit_w": gpu.power_limit_mw.map(|mw| f64::from(mw) / 1e3),
-            "sm_clock_max_mhz": gpu.sm_clock_max_mhz,
-            "pcie_generation_max": gpu.pcie_generation_max,
-            "pcie_width_max": gpu.pcie_width_max,
-            "nvlinks": gpu.nvlink_count,
-        }));
-        if let Some(parent) = &gpu.mig_parent_uuid {
-            inventory.insert("mig_parent_uuid".into(), parent.clone().into());
-        }
+        let inventory = [
+            ("pci_address", json!(gpu.pci_address)),
+            ("serial", json!(gpu.serial)),
+            ("driver_version", json!(gpu.driver_version)),
+            ("cuda_version", json!(gpu.cuda_version)),
+            ("memory_total_bytes", json!(gpu.memory_total_bytes)),
+            ("power_limit_w", json!(gpu.power_limit_mw.map(|mw| f64::from(mw) / 1e3))),
+            ("sm_clock_max_mhz", json!(gpu.sm_clock_max_mhz)),
+            ("pcie_generation_max", json!(gpu.pcie_generation_max)),
+            ("pcie_width_max", json!(gpu.pcie_width_max)),
+            ("nvlinks", json!(gpu.nvlink_count)),
+        ];
         inventory
+            .into_iter()
+            .chain(gpu.mig_parent_uuid.as_ref().map(|parent| ("mig_parent_uuid", json!(parent))))
     }
 
     fn why_no(&self, metric: Metric) -> &str {
@@ -305,37 +300,37 @@ impl Gpu {
 
     fn result(&self, attempts: &[Attempt], run_last_s: f64, missing: &mut Missing) -> GpuResult {
         const SHARED: &str = "a MIG instance shares its board's power with others";
-        let mut figures = Map::new();
-        let mut add = |key: &str, value: Value, reason: &str| {
+        let mut figures = Vec::new();
+        let mut add = |key: Cow<'static, str>, value: Value, reason: &str| {
             if value.is_null() {
                 missing.entry(format!("gpus.{key}")).or_insert_with(|| reason.into());
             }
-            figures.insert(key.into(), value);
+            figures.push((key, value));
         };
         for (key, value) in self.inventory() {
-            add(&key, value, "the driver does not report it");
+            add(key.into(), value, "the driver does not report it");
         }
         for (key, metric, how) in FIGURES {
             let value = self.tallies.json(metric, how);
             if self.is_slice() && metric == GpuPowerMw {
-                add(key, Value::Null, SHARED);
-                add(&format!("board_{key}"), value, self.why_no(metric));
+                add(key.into(), Value::Null, SHARED);
+                add(format!("board_{key}").into(), value, self.why_no(metric));
             } else {
-                add(key, value, self.why_no(metric));
+                add(key.into(), value, self.why_no(metric));
             }
         }
         let energy = if self.is_slice() { Err(SHARED) } else { self.energy_j(attempts, run_last_s) };
         let reason = energy.err().unwrap_or("");
-        add("energy_j", energy.ok().map(|(joules, _)| tidy(joules)).into(), reason);
-        figures.insert("energy_source".into(), energy.ok().map(|(_, source)| source).into());
+        add("energy_j".into(), energy.ok().map(|(joules, _)| tidy(joules)).into(), reason);
+        figures.push(("energy_source".into(), energy.ok().map(|(_, source)| source).into()));
         let resets: u32 = self.watches.iter().map(|watch| watch.curve.resets).sum();
-        figures.insert("energy_counter_resets".into(), resets.into());
+        figures.push(("energy_counter_resets".into(), resets.into()));
         GpuResult {
             uuid: self.described.uuid.clone(),
             name: self.described.name.clone(),
             node: self.node.clone(),
             xids: self.xids.iter().map(|&(.., code)| code).collect(),
-            figures,
+            figures: figures.into_iter().collect(),
         }
     }
 }
