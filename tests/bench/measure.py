@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -70,6 +71,7 @@ class Bench(contextlib.ExitStack):
                 words, cwd=self.folder, env=variables, stdin=subprocess.PIPE, stdout=stdout, stderr=log
             )
         self.enter_context(process)
+        self.callback(process.send_signal, signal.SIGCONT)
         self.callback(process.terminate)
         return process
 

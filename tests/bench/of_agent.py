@@ -1,9 +1,13 @@
 """What the agent costs a job, and how fast logs are read."""
 
+import contextlib
 import json
 import math
+import os
 import random
+import signal
 import statistics
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,6 +18,7 @@ from harness import AGENT, TRAINMETER  # isort: skip
 from standin import gpus  # isort: skip
 
 SETTLING_S, WINDOW_S = 15, 45
+WARMUP_TURNS, TURNS = 6, 50
 PAIRS = 60
 # Student's t at 97.5% for that many.
 T_QUANTILE = 2.001
@@ -37,16 +42,16 @@ subprocess.run(sys.argv[1], shell=True, stdout=subprocess.DEVNULL, check=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 TRAINER = """
-import json, os, random, time
+import json, os, random, sys, time
 weights, inputs = [0.0] * 256, [random.random() for _ in range(256)]
 with open(os.environ.get("TRAINMETER_EVENTS", os.devnull), "a", buffering=1) as events:
-    for step in range(1, 13):
-        began = time.perf_counter() if step == 3 else began if step > 3 else 0
-        for _ in range(3000):
+    for step, _ in enumerate(sys.stdin, 1):
+        began = time.perf_counter()
+        for _ in range(500):
             error = sum(weight * value for weight, value in zip(weights, inputs)) - 1
             weights = [weight - 1e-3 * error * value for weight, value in zip(weights, inputs)]
         print(json.dumps({"step": step, "loss": error**2}), file=events)
-print(time.perf_counter() - began)
+        print(time.perf_counter() - began, flush=True)
 """
 
 
@@ -161,15 +166,40 @@ def relay(bench: Bench) -> None:
     row("Relaying 500 MB of log lines", f"{own:.2f} GB/s; `tee` {tee:.2f} GB/s", "as fast", own >= tee)
 
 
+def signal_all(job: "subprocess.Popen[bytes]", number: int) -> None:
+    for pid in family(job.pid):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def step_s(job: "subprocess.Popen[bytes]") -> float:
+    """Has a job make one step. Between steps its agent is stopped, so that the other job is really bare."""
+    assert job.stdin and job.stdout
+    signal_all(job, signal.SIGCONT)
+    # Waking up is not what an agent usually does.
+    time.sleep(0.005)
+    os.write(job.stdin.fileno(), b"\n")
+    took_s = float(job.stdout.readline())
+    signal_all(job, signal.SIGSTOP)
+    return took_s
+
+
 def slowdown(bench: Bench) -> None:
+    """A shared machine's speed drifts by far more than is sought here, so a pair's jobs take turns step by step."""
     wrapped, changes = wrapper(bench), []
-    for pair in range(PAIRS):
-        order = [[], wrapped] if pair % 2 else [wrapped, []]
-        took = {bool(before): float(bench.call(*before, sys.executable, "-c", TRAINER)) for before in order}
-        changes.append(100 * math.log(took[True] / took[False]))
+    for _ in range(PAIRS):
+        jobs = [bench.start(*before, sys.executable, "-c", TRAINER) for before in ([], wrapped)]
+        took_s = [0.0, 0.0]
+        for turn in range(-WARMUP_TURNS, TURNS):
+            for side in (0, 1) if turn % 2 else (1, 0):
+                took_s[side] += step_s(jobs[side]) * (turn >= 0)
+        for job in jobs:
+            signal_all(job, signal.SIGCONT)
+            job.communicate()
+        changes.append(100 * math.log(took_s[1] / took_s[0]))
     mean, margin = statistics.mean(changes), T_QUANTILE * statistics.stdev(changes) / math.sqrt(PAIRS)
     figure = f"{mean:+.2f}% (95%: {mean - margin:+.2f}% to {mean + margin:+.2f}%)"
-    row(f"A CPU-bound job's time, in {PAIRS} pairs", figure, "under 0.5%", mean < 0.5)
+    row(f"A CPU-bound job's time, in {PAIRS} pairs", figure, "under 0.5%", mean + margin < 0.5)
 
 
 def parse(bench: Bench) -> None:
