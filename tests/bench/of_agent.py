@@ -104,7 +104,7 @@ def million_steps(bench: Bench) -> None:
             time.sleep(1)
         sizes.append(pss_mib([pid for pid in family(job.pid) if pid != inner]))
     row(
-        "Agent memory over a million steps",
+        "Agent memory over a million steps, in bursts of 2,500",
         f"{sizes[0]:.1f} MiB, then {sizes[1]:.1f} MiB",
         "flat",
         sizes[1] < 1.1 * sizes[0],
