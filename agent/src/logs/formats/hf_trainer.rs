@@ -59,8 +59,9 @@ impl Format for Trainer {
         found.reported(samples.map(|rate| rate.figure(SamplesPerS, Job)));
         found.reported(steps.map(|rate| rate.figure(StepsPerS, Job)));
         found.reported(after(line, "train_tokens_per_second").map(|rate| rate.figure(TokensPerS, Job)));
-        // Their ratio is the mean batch, if they have the digits for it.
-        let is_precise = |rate: &Number| rate.resolution / rate.value < 0.005;
+        // Their ratio is the mean batch, if they have the digits for it. They are rounded to
+        // three decimals or four digits, and printed without the zeros at the end.
+        let is_precise = |rate: &Number| 0.001 / rate.value < 0.005;
         if let (Some(samples), Some(steps), false) =
             (samples.filter(is_precise), steps.filter(is_precise), self.knows_batch)
         {
@@ -68,5 +69,28 @@ impl Format for Trainer {
             let is_whole = (batch.round() / batch - 1.0).abs() < 0.005;
             found.amount(FactKind::SamplesPerStep, Some(if is_whole { batch.round() } else { batch }));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::logs::Reader;
+    use trainmeter_proto::{FactKind, Kind, fact::Value};
+
+    fn batch(samples: &str, steps: &str) -> Option<Value> {
+        let line = format!("{{'train_samples_per_second': {samples}, 'train_steps_per_second': {steps}}}\n");
+        let mut found = Vec::new();
+        Reader::default().push(0, line.as_bytes(), 0, &mut found);
+        found.into_iter().find_map(|(_, kind)| match kind {
+            Kind::Fact(fact) if fact.kind() == FactKind::SamplesPerStep => fact.value,
+            _ => None,
+        })
+    }
+
+    #[test]
+    fn a_round_rate_is_as_precise_as_any_and_a_tiny_one_is_not() {
+        assert_eq!(batch("'76.8'", "'9.6'"), Some(Value::Number(8.0)));
+        assert_eq!(batch("64.0", "2.0"), Some(Value::Number(32.0)));
+        assert_eq!(batch("1.65", "0.013"), None);
     }
 }
