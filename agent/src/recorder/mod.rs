@@ -29,7 +29,7 @@ use std::{env, thread};
 use tokio::sync::oneshot;
 use trainmeter_proto::{Exit, FactKind, Gap, Heartbeat, Kind, Pod, Source, Start, fact};
 use trainmeter_supervisor::feed::Frame;
-use trainmeter_supervisor::{monotonic_ns, temp_folders};
+use trainmeter_supervisor::{monotonic_ns, temp_folders, time_until};
 
 const TICK: Duration = Duration::from_secs(1);
 /// For the last samples; a sampler that takes longer is left behind.
@@ -106,9 +106,7 @@ pub fn record(connect: impl AsyncFnOnce() -> anyhow::Result<Link> + Send + 'stat
     let End { ended_ns, deadline_ns, exit } =
         read_feed(&mut feed, &briefing, unheard_since_ns.is_some(), &spool, &stop);
     // Catching up with a flood of output has used some of the flush timeout.
-    let left = deadline_ns.map_or(flush_timeout, |deadline_ns| {
-        Duration::from_nanos((deadline_ns - monotonic_ns()).max(0) as u64)
-    });
+    let left = deadline_ns.map_or(flush_timeout, time_until);
     let _ = set_deadline.send(Instant::now() + left.saturating_sub(LAST_WORDS.min(flush_timeout / 4)));
     drop(job_alive);
     let _ = samplers_done.recv_timeout(last_sample_time.min(left / 2));

@@ -118,7 +118,8 @@ impl<'a> Helper<'a> {
         }
     }
 
-    pub fn give_up(&mut self, timeout: Duration) {
+    pub fn give_up(&mut self) {
+        let timeout = self.plan.flush_timeout;
         if let State::Running(pid) = self.state {
             let _ = killpg(pid, Signal::SIGKILL);
         }

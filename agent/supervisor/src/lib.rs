@@ -32,7 +32,7 @@ use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// Names the file to which a job may append its own reports.
 pub const EVENTS_VARIABLE: &str = "TRAINMETER_EVENTS";
@@ -59,6 +59,11 @@ pub struct Plan {
 pub fn monotonic_ns() -> i64 {
     let now = clock_gettime(ClockId::CLOCK_BOOTTIME).expect("Linux has CLOCK_BOOTTIME");
     Duration::from(now).as_nanos() as i64
+}
+
+/// By that clock; zero once it has passed.
+pub fn time_until(deadline_ns: i64) -> Duration {
+    Duration::from_nanos((deadline_ns - monotonic_ns()).max(0) as u64)
 }
 
 /// Runs the job to its end and returns its exit code. Call it once, on the
@@ -96,7 +101,7 @@ pub fn supervise(plan: Plan) -> u8 {
     let deadline_ns =
         monotonic_ns().saturating_add(plan.flush_timeout.as_nanos().try_into().unwrap_or(i64::MAX));
     queue.close(Frame::Exit { monotonic_ns: ended_ns, deadline_ns, output_bytes: queue.offset(), ending });
-    await_helper(&mut helper, &signals, plan.flush_timeout);
+    await_helper(&mut helper, &signals, deadline_ns);
     relays.finish_messages();
     drop(events);
     if fatal_signal == Some(libc::SIGINT) {
@@ -134,13 +139,12 @@ fn watch(job: Pid, signals: &mut Signals, relays: &Relays, helper: &mut Helper) 
     }
 }
 
-fn await_helper(helper: &mut Helper, signals: &Signals, timeout: Duration) {
-    let deadline = Instant::now() + timeout;
+fn await_helper(helper: &mut Helper, signals: &Signals, deadline_ns: i64) {
     helper.restart_for_the_end();
     while helper.is_running() {
-        let left = deadline.saturating_duration_since(Instant::now());
+        let left = time_until(deadline_ns);
         if left.is_zero() {
-            return helper.give_up(timeout);
+            return helper.give_up();
         }
         // Whoever presses Ctrl-C now wants the prompt back. The helper has a
         // session of its own and finishes in the background.
