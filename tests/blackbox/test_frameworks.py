@@ -13,7 +13,7 @@ PYTHON = (BIN / "python", "-B")
 MPIRUN = (BIN / "mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3")
 DDP = JOBS / "ddp.py"
 # A busy machine does make a job uneven.
-OF_THE_MACHINE = {"not_steady", "periodic_stalls", "cpu_throttled"}
+OF_THE_MACHINE = {"not_steady", "periodic_stalls"}
 
 
 def torchrun():

@@ -107,9 +107,9 @@ class Suite:
 
     def test_reusing_an_id_warns_and_adds_an_attempt(self):
         self.measure(["sh", "-c", "echo first; exit 1"], code=1)
-        self.assertNotIn(b"new attempt", self.last.stderr)
+        self.assertEqual(warnings(self.last.stderr), [])
         result = self.measure(["echo", "second"])
-        self.assertEqual(sum("new attempt" in warning for warning in warnings(self.last.stderr)), 1)
+        self.assert_one_warning(self.last.stderr, "new attempt")
         self.assertEqual(
             [(attempt["member"], attempt["exit_code"]) for attempt in result["attempts"]],
             [("worker-0", 1), ("worker-0", 0)],
