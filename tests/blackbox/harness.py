@@ -23,6 +23,10 @@ TOOLS = Path(os.environ.get("TEST_TOOLS", Path.home() / ".cache/trainmeter-tests
 
 # Only ever reached when something is broken.
 PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", "300"))
+# For tests that wait it out. Less would leave a debug build on a busy machine no time for its last records.
+BRIEF_FLUSH = "--flush-timeout=4s"
+# It refuses connections, and unlike a free port it is given to no other test.
+NOWHERE = "127.0.0.1:1"
 
 # `nohup` and `&` leave these ignored, and jobs would inherit that. A handler is not inherited.
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):

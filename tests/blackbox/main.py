@@ -12,15 +12,18 @@ import time
 import unittest
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 from harness import flatten
 
-AT_ONCE = int(os.environ.get("TEST_AT_ONCE", "4"))
-# These take minutes, so they start first.
-LONG = ["test_cluster.Cluster", "test_frameworks.Frameworks"]
-# An emulator is slow enough with the processors to itself.
-ALONE = ["test_nfs.Nfs"]
+AT_ONCE = int(os.environ.get("TEST_AT_ONCE", "3"))
+# These fill the processors, and would slow the clocks and timeouts that other tests check. Each list has a turn.
+HUNGRY = [
+    ["test_delivery.Chaos", "test_logs.Saved", "test_pages.Pages"],
+    ["test_cluster.Cluster", "test_frameworks.Frameworks"],
+    ["test_nfs.Nfs"],
+]
 
 
 def run_here(report, tests):
@@ -50,10 +53,10 @@ def main():
     if "TEST_CLASS" in os.environ:
         return run_here(os.environ["TEST_REPORT"], classes[os.environ["TEST_CLASS"]])
 
-    together = sorted(classes.keys() - ALONE, key=lambda name: (name not in LONG, name))
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        outcomes = list(pool.map(run_apart, together))
-    outcomes += [run_apart(name) for name in ALONE if name in classes]
+    outcomes = []
+    for turn in [sorted(classes.keys() - set(chain(*HUNGRY))), *HUNGRY]:
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            outcomes += pool.map(run_apart, [name for name in turn if name in classes])
 
     # Failures once more, where people look.
     print(*(printed for printed, broken, _ in outcomes if broken), sep="\n")

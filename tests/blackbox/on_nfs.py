@@ -68,7 +68,7 @@ class Replicas(OnNfs, test_delivery.Replicas, Case):
         # The shared home is TMPDIR too.
         env = {"TMPDIR": str(CLIENTS[0])}
         agents = [
-            self.start(*command, "--run-id", run, "--flush-timeout", "3s", "--", *job, stdin=subprocess.PIPE, env=env)
+            self.start(*command, "--run-id", run, "--flush-timeout", "8s", "--", *job, stdin=subprocess.PIPE, env=env)
             for run, command in {"own": [TRAINMETER, "run"], "served": [AGENT, "run", "--collector", url]}.items()
         ]
         for run in ("own", "served"):

@@ -11,7 +11,7 @@ import subprocess
 import urllib.error
 import urllib.request
 
-from harness import AGENT, Case, certificate, openssl, stepping, tier, tool, wait_for
+from harness import AGENT, BRIEF_FLUSH, Case, certificate, openssl, stepping, tier, tool, wait_for
 
 GRPCURL = tool("services/bin/grpcurl")
 TOKENS = {name: f"s3cret-of-{name}-0123456789" for name in ("admin", "red", "blue", "stranger")}
@@ -150,14 +150,17 @@ class Tls(Guarded):
 
     def test_an_agent_says_what_is_wrong(self):
         other = certificate(self.folder, "other")[0]
-        self.assert_one_warning(self.run_as("red", "--flush-timeout", "1s", "--ca-file", other), "--ca-file")
-        self.assert_one_warning(self.run_as("red", "--ca-file", self.key), "holds no PEM certificate")
-        self.url = self.plain
-        self.assert_one_warning(self.run_as("red", "--flush-timeout", "1s"), "starts with https://")
-        self.url = self.collector()[1].replace("http", "https")
-        self.assert_one_warning(
-            self.run_as("red", "--flush-timeout", "1s", "--ca-file", self.ca), "starts with http://"
-        )
+        without_tls = self.collector()[1].replace("http", "https")
+        for url, flags, words in [
+            (self.url, ["--ca-file", other], "--ca-file"),
+            (self.url, ["--ca-file", self.key], "holds no PEM certificate"),
+            (self.plain, [], "starts with https://"),
+            (without_tls, ["--ca-file", self.ca], "starts with http://"),
+        ]:
+            command = [AGENT, "run", "--collector", url, "--token-file", "red", BRIEF_FLUSH, *flags, "--", "cat"]
+            agent = self.start(*command, stdin=subprocess.PIPE, bufsize=0)
+            while_it_runs = agent.stderr.readline()
+            self.assert_one_warning(while_it_runs + self.finish(agent, input=b"").stderr, words)
 
     def test_a_new_certificate_is_served_once_its_key_is_there_too(self):
         ca, cert, key = certificate(self.folder, "second")

@@ -12,12 +12,13 @@ import minio
 from backends import InBucket, InDirectory
 from harness import (
     AGENT,
+    BRIEF_FLUSH,
+    NOWHERE,
     PATIENCE_S,
     READERS,
     TRAINMETER,
     Case,
     children,
-    free_port,
     rate,
     readers,
     stepping,
@@ -47,8 +48,9 @@ class Shipping(Case):
         return sorted(self.folder.glob("spool/*/*.spool-v1"))
 
     def leave_a_spool(self, *flags, job):
-        nowhere = ["--collector", f"127.0.0.1:{free_port()}", "--flush-timeout", "1s"]
-        self.call(AGENT, "run", *nowhere, "--spool", "spool", "--run-id", "it", *flags, "--", *job)
+        # A store that cannot be opened is given up at once, so no timeout is raced.
+        nowhere = ["--store", "/proc/nowhere", f"--flush-timeout={PATIENCE_S}s"]
+        self.trainmeter("run", *nowhere, "--spool", "spool", "--run-id", "it", *flags, "--", *job)
 
     def test_a_sidecar_delivers_as_the_job_goes_and_stops_only_when_told(self):
         sidecar = self.sidecar(self.collector()[1])
@@ -74,9 +76,7 @@ class Shipping(Case):
         self.assertEqual(self.stored("it/output/worker-0.log"), b"last words\n")
 
     def test_a_sidecar_outlasts_an_outage_and_its_deadline_is_no_failure(self):
-        sidecar = self.start(
-            AGENT, "ship", "--follow", "--timeout", "1s", "--spool", "spool", "--collector", f"127.0.0.1:{free_port()}"
-        )
+        sidecar = self.start(AGENT, "ship", "--follow", "--timeout", "1s", "--spool", "spool", "--collector", NOWHERE)
         self.assertIn(b"for the sidecar to deliver", self.finish(self.writer(job=stepping(20))).stderr)
         time.sleep(1.5)
         self.assertIsNone(sidecar.poll())
@@ -95,8 +95,8 @@ class Shipping(Case):
         wait_for(lambda: not (self.store / ".trainmeter/open/it").exists(), "the worker to pause")
 
     def test_ship_follows_a_living_job_that_cannot_deliver_and_leaves_one_that_can(self):
-        for run, url in {"well": self.collector()[1], "it": f"127.0.0.1:{free_port()}"}.items():
-            flags = ["--collector", url, "--spool", "spool", "--run-id", run, "--flush-timeout", "1s"]
+        for run, url in {"well": self.collector()[1], "it": NOWHERE}.items():
+            flags = ["--collector", url, "--spool", "spool", "--run-id", run, BRIEF_FLUSH]
             agent = self.start(AGENT, "run", *flags, "--", "cat", stdin=subprocess.PIPE)
         wait_for(lambda: len(self.segments()) == 2 and list(self.folder.glob("spool/*/shipping")), "both spools")
         ship = self.start(TRAINMETER, "ship", "--spool", "spool", "--store", "other")
@@ -122,7 +122,7 @@ class Shipping(Case):
     def test_a_spool_that_cannot_be_read_or_delivered_is_kept(self):
         self.leave_a_spool(job=["true"])
         (path,) = self.segments()
-        down = ["--collector", f"127.0.0.1:{free_port()}", "--timeout", "1s"]
+        down = ["--collector", NOWHERE, "--timeout", "3s"]
         self.assertIn(b"is kept: cannot deliver", self.call(AGENT, "ship", "--spool", "spool", *down, code=1).stderr)
         path.write_bytes(bytes(400) + path.read_bytes()[400:])
         self.assertIn(b"its start is damaged", self.trainmeter("ship", "--spool", "spool", code=1).stderr)
@@ -231,7 +231,7 @@ class Replicas:
 class ReplicasInDirectory(Replicas, InDirectory, Case):
     def test_a_run_that_fell_silent_while_the_collector_was_down_is_lost_and_then_revised(self):
         first, url = self.collector("--lease", "2s")
-        flags = ["--collector", url, "--run-id", "it", "--flush-timeout", "1s"]
+        flags = ["--collector", url, "--run-id", "it", BRIEF_FLUSH]
         agent = self.start(
             AGENT, "run", *flags, "--", "sh", "-c", '"$@"; cat; echo late', "sh", *stepping(20), stdin=subprocess.PIPE
         )
@@ -292,9 +292,7 @@ class ReplicasInBucket(Replicas, InBucket, Case):
     def test_nothing_is_acknowledged_while_the_store_hangs_and_sigterm_has_a_deadline(self):
         way, collector, url = self.behind_a_proxy("--drain-timeout", "1s")
         way.set_fault("stall")
-        done = self.call(
-            AGENT, "run", "--collector", url, "--run-id", "it", "--flush-timeout", "1s", "--", *stepping(20)
-        )
+        done = self.call(AGENT, "run", "--collector", url, "--run-id", "it", BRIEF_FLUSH, "--", *stepping(20))
         self.assertIn(b"the records are kept", done.stderr)
         self.start(AGENT, "run", "--collector", url, "--", "sleep", "600")
         time.sleep(0.5)

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import time
 
-from harness import AGENT, TRAINMETER, Case, children, free_port, python, rate, stepping, wait_for
+from harness import AGENT, BRIEF_FLUSH, NOWHERE, TRAINMETER, Case, children, free_port, python, rate, stepping, wait_for
 
 # More than every buffer between the job and the store holds.
 FLOOD = ["sh", "-c", "head -c 60000000 /dev/zero; exit 5"]
@@ -21,14 +21,14 @@ class Faults(Case):
         return done.stderr
 
     def test_a_collector_that_refuses_connections(self):
-        self.assert_one_warning(self.flood("--collector", f"127.0.0.1:{free_port()}"), "Connection refused")
+        self.assert_one_warning(self.flood("--collector", NOWHERE), "Connection refused")
 
     def test_a_collector_that_never_answers(self):
         with socket.create_server(("127.0.0.1", 0)) as mute:
             self.assert_one_warning(self.flood("--collector", f"127.0.0.1:{mute.getsockname()[1]}"), "no answer")
 
     def test_what_could_not_be_delivered_can_be_shipped_later(self):
-        flags = ["--collector", f"127.0.0.1:{free_port()}", "--flush-timeout", "1s", "--run-id", "it"]
+        flags = ["--collector", NOWHERE, BRIEF_FLUSH, "--run-id", "it"]
         stderr = self.call(AGENT, "run", *flags, "--", *stepping(30, samples=8)).stderr
         spool = re.search(rb"trainmeter ship --spool (\S+)`", stderr)[1]
         self.trainmeter("ship", "--spool", spool)
@@ -79,7 +79,7 @@ class Faults(Case):
         return recorder
 
     def test_a_recorder_that_hears_late_of_the_end_still_has_its_last_word(self):
-        flags = ["--collector", f"127.0.0.1:{free_port()}", "--flush-timeout", "8s"]
+        flags = ["--collector", NOWHERE, "--flush-timeout", "8s"]
         process = self.start(AGENT, "run", *flags, "--", "cat", stdin=subprocess.PIPE, bufsize=0)
         self.assertIn(b"cannot deliver", process.stderr.readline())
         (recorder,) = children(process.pid, "record")

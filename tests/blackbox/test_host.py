@@ -76,12 +76,31 @@ class Host(Case):
 
     @cgroups
     def test_throttling_under_a_real_quota(self):
-        enter = self.limited("cpu", {"cpu.cfs_quota_us": "30000"}, {"cpu.max": "30000 100000"})
-        job = python("import time\nwhile time.process_time() < 0.9: pass")
+        # With the highest weight, it is the quota that holds the job back and not the neighbours.
+        v1_files = {"cpu.cfs_quota_us": "30000", "cpu.shares": "262144"}
+        enter = self.limited("cpu", v1_files, {"cpu.max": "30000 100000", "cpu.weight": "10000"})
+        stat = cgroup_parent("cpu")[0] / self.folder.name / "cpu.stat"
+        job = python(f"""
+            import json, time
+            before = open("{stat}").read()
+            while time.process_time() < 1.5:
+                pass
+            print(json.dumps([before, open("{stat}").read()]))
+        """)
         (host,) = self.measure(job, preexec_fn=enter)["hosts"]
         self.assertEqual(host["cpu_limit_cores"], 0.3)
-        self.assertGreater(host["cpu_throttled_periods"], host["cpu_periods"] / 2)
-        self.assertGreater(host["cpu_throttled_s"], 1)
+        before, after = (dict(map(str.split, text.splitlines())) for text in json.loads(self.last.stdout))
+        at_the_end = dict(map(str.split, stat.read_text().splitlines()))
+        self.assertGreater(int(after["nr_throttled"]) - int(before["nr_throttled"]), 10)
+        seconds = ("throttled_time", 1e-9) if "throttled_time" in after else ("throttled_usec", 1e-6)
+        for key, (name, unit) in {
+            "cpu_periods": ("nr_periods", 1),
+            "cpu_throttled_periods": ("nr_throttled", 1),
+            "cpu_throttled_s": seconds,
+        }.items():
+            # The first sample comes a little after the job's start.
+            least, most = 0.7 * (int(after[name]) - int(before[name])), int(at_the_end[name])
+            self.assertTrue(least <= host[key] / unit <= most, (key, least, host[key] / unit, most))
 
     @cgroups
     def test_a_real_oom_kill_is_named_and_a_plain_kill_is_not(self):

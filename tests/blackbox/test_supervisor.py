@@ -197,8 +197,8 @@ class Signals(Case):
         self.assert_each_arrives_once(os.killpg)
 
     def test_a_job_may_take_longer_than_the_flush_timeout_to_stop(self):
-        job = ["sh", "-c", "trap 'sleep 3; echo saved; exit 7' TERM; echo ready; while :; do sleep 0.05; done"]
-        process = self.start(TRAINMETER, "run", "--run-id", "it", "--flush-timeout", "2s", "--", *job, bufsize=0)
+        job = ["sh", "-c", "trap 'sleep 7; echo saved; exit 7' TERM; echo ready; while :; do sleep 0.05; done"]
+        process = self.start(TRAINMETER, "run", "--run-id", "it", "--flush-timeout", "6s", "--", *job, bufsize=0)
         process.stdout.readline()
         process.terminate()
         self.assertEqual(self.finish(process, code=7).stdout, b"saved\n")
