@@ -76,7 +76,8 @@ impl Unwrapper {
         if let (true, Some(stream)) = (piece.ends_line, context.continues_in.clone()) {
             return self.hold(stream, text.to_owned(), stamp, &context, emit);
         }
-        if text.contains("]<std") {
+        // One byte is found faster than a word, and few lines have this one.
+        if memchr::memchr(b'<', text.as_bytes()).is_some() && text.contains("]<std") {
             while let Some(tag) = MPI_TAG.captures(text) {
                 let (before, rest) = (&text[..tag.get_match().start()], &text[tag.get_match().end()..]);
                 match context.tag.as_ref().map(|(rank, stream)| format!("{rank}{stream}")) {
@@ -210,10 +211,11 @@ fn emit_line(text: &str, whole: &str, stamp: Stamp, context: &Context, emit: &mu
 fn rank_prefix(text: &str) -> Option<(&str, &str)> {
     let trimmed = text.trim_start_matches(' ');
     if let Some(rest) = trimmed.strip_prefix('[') {
-        let (name, rest) = rest.split_once(']')?;
-        let is_rank = name.ends_with(|c: char| c.is_ascii_digit())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        return Some((name, rest.strip_prefix(':').filter(|_| is_rank)?));
+        let (name, rest) = rest.split_at(rest.bytes().position(|c| !c.is_ascii_alphanumeric() && c != b'_')?);
+        return Some((
+            name,
+            rest.strip_prefix("]:").filter(|_| name.ends_with(|c: char| c.is_ascii_digit()))?,
+        ));
     }
     if let Some(rest) = trimmed.strip_prefix('(') {
         // Ray leaves the prefix off a bar's redraws and drops repeats, so it names no rank.

@@ -35,16 +35,21 @@ impl Splitter {
 
     pub fn push(&mut self, bytes: &[u8], position: u64, arrived_ns: i64, mut emit: impl FnMut(Piece<'_>)) {
         let stamp_at = |start: usize| Stamp { position: position + start as u64, arrived_ns };
+        // Most output needs no cleaning, which is told faster for all its lines at once.
+        let plain = str::from_utf8(bytes).ok().filter(|_| !may_need_cleaning(bytes));
         let mut start = 0;
         for end in memchr::memchr2_iter(b'\n', b'\r', bytes) {
             let stamp = self.stamp.take().unwrap_or(stamp_at(start));
-            let mut piece = &bytes[start..end];
-            if !self.partial.is_empty() {
-                self.keep(piece);
-                piece = &self.partial;
-            }
+            let text = match plain {
+                _ if !self.partial.is_empty() => {
+                    self.keep(&bytes[start..end]);
+                    clean(&self.partial)
+                }
+                Some(plain) if end - start <= LONGEST_LINE_BYTES => plain[start..end].into(),
+                _ => clean(&bytes[start..end]),
+            };
             if !std::mem::take(&mut self.skipping) {
-                emit(Piece { text: &clean(piece), stamp, ends_line: bytes[end] == b'\n' });
+                emit(Piece { text: &text, stamp, ends_line: bytes[end] == b'\n' });
             }
             self.partial.clear();
             start = end + 1;
@@ -68,6 +73,13 @@ impl Splitter {
     }
 }
 
+fn may_need_cleaning(bytes: &[u8]) -> bool {
+    let (bom_lead, no_break_space_lead) = (0xef, 0xc2);
+    memchr::memchr2(0x1b, 0x08, bytes)
+        .or_else(|| memchr::memchr2(bom_lead, no_break_space_lead, bytes))
+        .is_some()
+}
+
 /// Without colours, cursor movements, backspaces and byte order marks.
 fn clean(mut bytes: &[u8]) -> Cow<'_, str> {
     if bytes.len() > LONGEST_LINE_BYTES {
@@ -76,11 +88,7 @@ fn clean(mut bytes: &[u8]) -> Cow<'_, str> {
         bytes = &bytes[..end.unwrap_or(0)];
     }
     let text = str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed);
-    let (bom_lead, no_break_space_lead) = (0xef, 0xc2);
-    if memchr::memchr2(0x1b, 0x08, bytes)
-        .or_else(|| memchr::memchr2(bom_lead, no_break_space_lead, bytes))
-        .is_none()
-    {
+    if !may_need_cleaning(bytes) {
         return text;
     }
     let mut cleaned = String::with_capacity(text.len());

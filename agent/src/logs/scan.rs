@@ -73,7 +73,11 @@ pub fn each_after<'a>(text: &'a str, key: &'a str) -> impl DoubleEndedIterator<I
     // Most keys are absent, which `contains` tells fastest. Building a searcher costs more than a line does.
     let searched = if text.contains(key) { text.as_bytes() } else { &text.as_bytes()[..0] };
     let starts = memchr::memchr_iter(key.as_bytes()[0], searched);
-    starts.filter(move |&start| searched[start..].starts_with(key.as_bytes())).filter_map(move |start| {
+    let is_key = move |&start: &usize| {
+        searched.get(start + key.len() - 1) == key.as_bytes().last()
+            && searched[start..].starts_with(key.as_bytes())
+    };
+    starts.filter(is_key).filter_map(move |start| {
         let rest = &text[start + key.len()..];
         let joined_before = key.starts_with(is_word) && text[..start].ends_with(is_word);
         let joined_after = key.ends_with(is_word) && rest.starts_with(is_word);

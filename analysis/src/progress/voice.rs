@@ -112,8 +112,8 @@ impl<'a> Voice<'a> {
     }
 
     fn add_segment(&mut self, track: &Track, intervals: &'a [Interval], declared: &Declared) {
-        let is_measured =
-            |(_, interval): &(usize, &Interval)| interval.is_measured() && !track.seen.is_one_burst();
+        let is_one_burst = track.seen.is_one_burst();
+        let is_measured = |(_, interval): &(usize, &Interval)| interval.is_measured() && !is_one_burst;
         let mut steady: Vec<(usize, &Interval)> = intervals.iter().enumerate().filter(is_measured).collect();
         if declared.first_step.is_some() || declared.last_step.is_some() {
             let (first, last) =
