@@ -119,11 +119,14 @@ def long_run(_: Bench) -> None:
         with Bench() as bench:
             collector, url, api = bench.collector("--lease", "20s")
             sent = load(bench, url, f"--agents 8 --seconds {round(days * DAY_S)} --batch-seconds 60 --endless")
-            assert json.loads(get(f"{api}/runs/it"))["completeness"]["records"] == sent["records"]
+            # This keeps the run alive while the collector catches up with days that came in minutes.
+            keeper = bench.start(AGENT, "run", "--collector", url, "--run-id", "it", "--", "sleep", str(DAY_S))
+            assert json.loads(get(f"{api}/runs/it"))["completeness"]["records"] >= sent["records"]
             began = time.time()
-            get(f"{api}/runs/it")
+            assert json.loads(get(f"{api}/runs/it"))["status"] == "running"
             live_s = time.time() - began
-            # Its agents are silent now, so it ends as lost.
+            # The others are silent, so it ends as lost.
+            keeper.terminate()
             wait_for_file(bench.folder / "experiments/it/manifest.json")
             figures.append((peak_mib(collector), live_s, cpu_s([collector])))
     (short_mib, _, short_s), (long_mib, live_s, long_s) = figures
