@@ -2,12 +2,14 @@
 
 use crate::access::Caller;
 use crate::ingest::{Collector, Settings};
+use crate::library::Library;
 use crate::records::{self, Listing, Reading, compact};
 use crate::store::{Access, Location, Store};
 use crate::{archive, derive};
 use futures::FutureExt;
 use std::collections::BTreeMap;
 use std::time::Duration;
+use trainmeter_analysis::result::Status;
 use trainmeter_proto::{Batch, Exit, Kind, Output, Record, Source, Start, Step, StoredBatch};
 
 const ID: &str = "it";
@@ -107,6 +109,42 @@ async fn more_records_after_a_hole_than_may_wait_are_all_counted() {
     let reasons = Vec::from_iter(result.completeness.gaps.iter().map(|gap| gap.reason.as_str()));
     assert_eq!((result.completeness.records, result.exit_code), (49_997, Some(0)));
     assert_eq!(reasons, ["3 records never reached the store"]);
+}
+
+#[tokio::test]
+async fn readers_of_a_large_run_that_has_just_ended_do_not_read_its_records_again() {
+    let (_folder, store) = store().await;
+    let write = async |sequence, kind| {
+        let stored = StoredBatch { received_unix_ns: 1, ..StoredBatch::of(batch([(sequence, kind)])) };
+        records::write(&store, ID, vec![stored], false).await.unwrap();
+    };
+    let mut random = fastrand::Rng::with_seed(1);
+    write(1, Kind::Start(Start::default())).await;
+    for sequence in 2..20 {
+        let mut data = vec![0; 512 << 10];
+        random.fill(&mut data);
+        write(sequence, Kind::Output(Output { data, ..Output::default() })).await;
+    }
+    write(20, Kind::Exit(Exit { code: Some(0), ..Exit::default() })).await;
+    let collector = Collector::new(store.clone(), Settings { is_embedded: false, ..Settings::EMBEDDED });
+    let seen = async || {
+        let result = collector.look_up(ID).await.unwrap().unwrap();
+        (result.status, result.completeness.records)
+    };
+    assert_eq!(seen().await, (Status::Succeeded, 20));
+    assert!(collector.running().await.unwrap().is_empty());
+
+    // From here on, whoever reads this segment again misses a record.
+    let name = Listing::of(&store, ID).await.unwrap().0.into_keys().nth(5).unwrap();
+    store.put(&format!("{ID}/{}", records::path_of(&name)), "damaged".into()).await.unwrap();
+    collector.derive(ID).await.unwrap();
+    assert!(derive::is_behind(&store, ID).await.unwrap());
+    assert_eq!(seen().await, (Status::Succeeded, 20));
+
+    // With a late record, the written result is out of date and all are read.
+    write(21, Kind::Step(Step::default())).await;
+    write(22, Kind::Step(Step::default())).await;
+    assert_eq!(seen().await.1, 21);
 }
 
 /// On this one thread, the store gets nothing done until we wait for it.

@@ -60,7 +60,8 @@ impl Lives {
             progress.read(store, id, listing, None).await?;
         }
         let looked = kept.insert(progress).clone().finish(store, id, now, &mut |_| {}).await?;
-        if looked.0.result.live.is_none() {
+        // A reader may see the end before the sweep, which must not have to begin a large run again.
+        if looked.0.result.live.is_none() && !looked.1.is_large() {
             self.forget(id);
         }
         Ok(looked)

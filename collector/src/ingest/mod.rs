@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{OnceCell, Semaphore, watch};
 use trainmeter_analysis::RunResult;
+use trainmeter_analysis::result::Status;
 use trainmeter_proto::{
     Ack, Attachment, Batch, Kind, Record, Source, StoredBatch, json, limits, names, now_unix_ns,
 };
@@ -198,6 +199,18 @@ impl Collector {
             Some(Stored::Ours(result)) => Ok(*result),
             _ => anyhow::bail!("the result of {id} cannot be read back"),
         }
+    }
+
+    /// The final result of a large run, which is written minutes before its tables and manifest.
+    pub(crate) async fn written_early(&self, id: &str) -> Result<Option<RunResult>> {
+        let Some(covered) = locked(&self.runs, |runs| runs.get(id)?.ended_large()) else { return Ok(None) };
+        if Listing::of(&self.store, id).await?.has_grown_since(&covered) {
+            return Ok(None);
+        }
+        Ok(match catalog::stored(&self.store, id).await? {
+            Some(Stored::Ours(result)) if result.status != Status::Running => Some(*result),
+            _ => None,
+        })
     }
 
     /// While we or the store were down nobody could be heard, so agents get a whole lease to come back.

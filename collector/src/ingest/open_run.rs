@@ -36,6 +36,8 @@ pub struct OpenRun {
     agents: std::sync::Mutex<HashSet<(String, u64)>>,
     has_ended: AtomicBool,
     lead_succeeded: AtomicBool,
+    /// The records behind the result that we last wrote, if that is the final one of a large run.
+    ended_large: std::sync::Mutex<Option<Listing>>,
     /// Held while deriving, so that agents that end together share the work.
     latest: Mutex<Option<Latest>>,
     chores: Arc<Mutex<Chores>>,
@@ -77,6 +79,7 @@ impl OpenRun {
             agents: Default::default(),
             has_ended: AtomicBool::new(false),
             lead_succeeded: AtomicBool::new(false),
+            ended_large: Default::default(),
             latest: Mutex::new(None),
             chores: Arc::default(),
             opened: Instant::now(),
@@ -85,6 +88,10 @@ impl OpenRun {
 
     pub fn lead_has_succeeded(&self) -> bool {
         self.lead_succeeded.load(Ordering::Relaxed)
+    }
+
+    pub fn ended_large(&self) -> Option<Listing> {
+        locked(&self.ended_large, |listing| listing.clone())
     }
 
     /// Readies the run for a batch, and returns a warning for its agent if there is one.
@@ -144,6 +151,9 @@ impl OpenRun {
             (false, false) => Way::Live(&self.lives),
         };
         let (derived, _) = derive::publish(&self.store, &self.id, crate::now(lease), way).await?;
+        let ended_large =
+            (derived.has_ended() && derived.listing.is_large()).then(|| derived.listing.clone());
+        locked(&self.ended_large, |listing| *listing = ended_large);
         if derived.has_ended() {
             self.lives.forget(&self.id);
         }
@@ -211,6 +221,8 @@ impl OpenRun {
             }
             return Ok(is_abandoned);
         }
+        // Once packed, late records would no longer show.
+        locked(&self.ended_large, |covered| covered.take_if(|covered| listing.has_grown_since(covered)));
         let Some(Latest { derived, covers, refresh_at, .. }) =
             latest.as_ref().filter(|latest| !latest.derived.has_ended())
         else {

@@ -17,7 +17,7 @@ use trainmeter_analysis::{Brief, RunResult};
 const READS_AT_ONCE: usize = 8;
 
 impl Collector {
-    /// Of a run that has not ended.
+    /// Of a run that has not ended, or a large one whose end is not yet written.
     async fn live(&self, id: &str, needs_details: bool) -> Result<Option<View>> {
         let written = match catalog::stored(&self.store, id).await? {
             Some(Stored::Ours(result)) if result.status == Status::Running => Some(*result),
@@ -35,13 +35,18 @@ impl Collector {
                 now.unix_s - (heard.as_second() as f64) < self.settings.lease.as_secs_f64()
             })
         };
-        let is_costly = !needs_details && !self.lives.has(id) && listing.is_large();
+        let is_large = listing.is_large();
+        let is_costly = !needs_details && !self.lives.has(id) && is_large;
         if let Some(result) = written.filter(|result| is_costly && is_fresh(result)) {
             return Ok(Some(View { result, details: Default::default() }));
         }
         let (run, _) = self.lives.look(&self.store, id, listing, now).await?;
         Ok(Some(View { result: run.result, details: run.details })
-            .filter(|view| view.result.status == Status::Running))
+            .filter(|view| is_large || view.result.status == Status::Running))
+    }
+
+    async fn if_running(&self, id: &str) -> Option<RunResult> {
+        Some(self.live(id, false).await.ok()??.result).filter(|result| result.status == Status::Running)
     }
 }
 
@@ -76,26 +81,28 @@ impl Library for Collector {
     }
 
     async fn look_up(&self, id: &str) -> Result<Option<RunResult>> {
-        match self.live(id, false).await? {
-            Some(view) => Ok(Some(view.result)),
+        if let Some(view) = self.live(id, false).await? {
+            return Ok(Some(view.result));
+        }
+        match self.written_early(id).await? {
+            Some(result) => Ok(Some(result)),
             None => catalog::look_up(&self.store, id, self.lease_in_force()).await,
         }
     }
 
     async fn show(&self, id: &str) -> Result<RunResult> {
-        match self.live(id, false).await {
-            Ok(Some(view)) => Ok(view.result),
-            _ => catalog::show(&self.store, id, self.lease_in_force()).await,
+        match self.if_running(id).await {
+            Some(result) => Ok(result),
+            None => catalog::show(&self.store, id, self.lease_in_force()).await,
         }
     }
 
     async fn running(&self) -> Result<Vec<RunResult>> {
         let mut ids = self.store.files(layout::OPEN_RUNS).await?;
         ids.retain(|id| trainmeter_proto::names::check_run_id(id).is_ok());
-        let views =
-            stream::iter(ids).map(|id| async move { self.live(&id, false).await }).buffered(READS_AT_ONCE);
         // One damaged run hides no other.
-        Ok(views.filter_map(async |view| Some(view.ok()??.result)).collect().await)
+        let runs = stream::iter(ids).map(|id| async move { self.if_running(&id).await });
+        Ok(runs.buffered(READS_AT_ONCE).filter_map(async |run| run).collect().await)
     }
 
     async fn view(&self, id: &str) -> Result<Option<View>> {

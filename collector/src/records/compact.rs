@@ -30,7 +30,7 @@ pub struct Replacement {
     pub inputs: Vec<String>,
 }
 
-fn level(name: &str) -> u32 {
+pub(super) fn level(name: &str) -> u32 {
     let marked = name.strip_suffix(SUFFIX).and_then(|stem| stem.splitn(3, '-').nth(2)?.strip_prefix('p'));
     marked.and_then(|level| level.parse::<u16>().ok()).unwrap_or(0).into()
 }

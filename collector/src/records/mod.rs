@@ -70,6 +70,11 @@ impl Listing {
         self.0.keys().any(|name| name.contains(EDGE) && !earlier.0.contains_key(name))
     }
 
+    /// Whether more has been stored. New packs only hold what was there.
+    pub fn has_grown_since(&self, earlier: &Self) -> bool {
+        self.0.keys().any(|name| compact::level(name) == 0 && !earlier.0.contains_key(name))
+    }
+
     pub fn oldest_unix_s(&self) -> f64 {
         self.0.keys().next().map_or(0.0, |name| written_unix_s(name))
     }
