@@ -112,6 +112,12 @@ def requests(_: Bench) -> None:
     )
 
 
+def asked_s(api: str, status: str) -> float:
+    began = time.time()
+    assert json.loads(get(f"{api}/runs/it"))["status"] == status
+    return time.time() - began
+
+
 def long_run(_: Bench) -> None:
     """As fast as the collector takes it. The short lease makes its sweep, and so compaction, keep up."""
     figures = []
@@ -122,21 +128,23 @@ def long_run(_: Bench) -> None:
             # This keeps the run alive while the collector catches up with days that came in minutes.
             keeper = bench.start(AGENT, "run", "--collector", url, "--run-id", "it", "--", "sleep", str(DAY_S))
             assert json.loads(get(f"{api}/runs/it"))["completeness"]["records"] >= sent["records"]
-            began = time.time()
-            assert json.loads(get(f"{api}/runs/it"))["status"] == "running"
-            live_s = time.time() - began
+            live_s = asked_s(api, "running")
             # The others are silent, so it ends as lost.
             keeper.terminate()
-            wait_for_file(bench.folder / "experiments/it/manifest.json")
-            figures.append((peak_mib(collector), live_s, cpu_s([collector])))
-    (short_mib, _, short_s), (long_mib, live_s, long_s) = figures
+            run = bench.folder / "experiments/it"
+            while json.loads((run / "result/result.json").read_text())["status"] == "running":
+                time.sleep(0.5)
+            ended, final_s = time.time(), asked_s(api, "lost")
+            files_s = wait_for_file(run / "manifest.json") - ended
+            figures.append((peak_mib(collector), cpu_s([collector]), live_s, final_s, files_s))
+    (short_mib, short_s, *_), (long_mib, long_s, live_s, final_s, files_s) = figures
     figure = f"{short_mib:.0f} and {long_mib:.0f} MiB; {short_s:.0f} and {long_s:.0f} CPU s in all; "
-    figure += f"a live result in {live_s:.2f} s"
+    figure += f"a live result in {live_s:.2f} s, the final one in {final_s:.2f} s, tables {files_s:.0f} s later"
     row(
         "64 GPUs for 2.1 and 21 days",
         figure,
         "flat; linear; seconds",
-        long_mib < 1.25 * short_mib and long_s < 11 * short_s and live_s < 10,
+        long_mib < 1.25 * short_mib and long_s < 11 * short_s and max(live_s, final_s) < 10,
     )
 
 
