@@ -1,7 +1,9 @@
 """Throughput from logs, saved and live."""
 
 import gzip
+import itertools
 import json
+import random
 import re
 
 from harness import READERS, ROOT, Case, findings, python, rate, readers, stepping
@@ -13,6 +15,20 @@ STAMP = b"2026-03-02T10:00:01.123456789Z "
 
 def fixture(name):
     return (LOGS / f"{name}.log").read_bytes()
+
+
+def shared_bar(ends_s, ranks, every_s, rng):
+    """The draws of ranks that step together, each by tqdm's rule and at moments of its own, on one line."""
+    draws = []
+    for _ in range(ranks):
+        drawn, drawn_s, steps, seconds, wait_s = 0, 0, 0, 0, every_s * rng.uniform(1, 2)
+        for done, now_s in enumerate(ends_s, 1):
+            if now_s - drawn_s >= wait_s:
+                steps, seconds = 0.3 * (done - drawn) + 0.7 * steps, 0.3 * (now_s - drawn_s) + 0.7 * seconds
+                drawn, drawn_s, wait_s = done, now_s, every_s * rng.uniform(1, 1.1)
+                draws.append((done, f"{int(now_s) // 60:02}:{int(now_s) % 60:02}", f"{steps / seconds:.2f}"))
+    draws = [(0, "00:00", "?")] * ranks + sorted(draws)
+    return "".join(f"\r1%|#| {done}/{len(ends_s)} [{clock}<00:01, {speed}it/s]" for done, clock, speed in draws)
 
 
 def prefixed(*prefixes):
@@ -184,6 +200,30 @@ class Saved(Case):
         result = self.parse(f"{bar(0, 70)}\n{bar(50, 100)}\n".encode())
         self.assertEqual((len(result["attempts"]), result["steps"]["last"], result["steps"]["observed"]), (2, 100, 100))
         self.assertEqual((rate(result, "steps/s")["steady"], result["goodput"]["redone_s"]), (2, 10))
+
+    def test_ranks_that_draw_on_one_line_and_speed_up_have_not_restarted(self):
+        for seed, (ranks, step_s, every_s) in enumerate(itertools.product([3, 8], [0.004, 0.03, 0.06], [0.1, 1])):
+            rng = random.Random(seed)
+            paces = [step_s * pace for _ in range(40) for pace in [rng.choice([0.5, 1, 1])] * int(10 * every_s / step_s)]
+            ends_s = list(itertools.accumulate(paces))
+            with self.subTest(ranks=ranks, step_s=step_s, every_s=every_s):
+                result = self.parse(shared_bar(ends_s, ranks, every_s, rng).encode())
+                self.assertEqual(len(result["attempts"]), 1)
+                trained = paces[result["steps"]["warmup"] :]
+                self.assert_near(rate(result, "steps/s")["steady"], len(trained) / sum(trained), 0.01)
+
+    def test_a_bar_that_skips_ahead_inflates_nothing(self):
+        for before, skipped in ((0, 5), (0, 500), (40, 500)):
+            log = "\r0%|#| 0/999 [00:00<?, ?it/s]"
+            steps = seconds = 0
+            for tick in range(1, 101):
+                gained = 1 + skipped * (tick == before + 1)
+                steps, seconds = 0.3 * gained + 0.7 * steps, 0.3 * 0.5 + 0.7 * seconds
+                done = tick + skipped * (tick > before)
+                log += f"\r1%|#| {done}/999 [00:{tick // 2:02}<00:01, {steps / seconds:.2f}it/s]"
+            result = self.parse(log.encode())
+            self.assert_near(rate(result, "steps/s")["steady"], 2, 0.005)
+            self.assertEqual(result["steps"]["observed"], 100)
 
     def test_a_log_that_stops_short_or_crashes_ended_early(self):
         lines = fixture("megatron").splitlines(keepends=True)

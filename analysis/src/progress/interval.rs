@@ -67,6 +67,8 @@ pub struct Interval {
     pub amounts: Amounts,
     /// Its speed is a line's word for the steps before it, not a difference of clocks.
     pub is_quoted: bool,
+    /// A progress bar drew it, and had moved before.
+    pub is_within_a_bar: bool,
     pub after_pause: bool,
     /// The time of one of its steps. Joined intervals keep one, as a fair sample.
     pub step_s: Option<f64>,

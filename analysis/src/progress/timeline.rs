@@ -137,6 +137,11 @@ fn is_jump(interval: &Interval, stride: f64, expected_s: f64) -> bool {
     let passed_s =
         if interval.is_quoted { interval.wall_s } else { Some(interval.own_s.max(interval.spent_s())) };
     match passed_s {
+        // A bar resumes with its first move. After that its strides say little: it draws by the clock, and
+        // ranks that share it cut each other's strides short. That clock shows whole seconds.
+        Some(passed_s) if interval.is_within_a_bar => {
+            interval.steps() > JUMP_STRIDES * stride && JUMP_STRIDES * passed_s + 1.0 < expected_s
+        }
         Some(passed_s) => interval.steps() > JUMP_STRIDES * stride && passed_s < expected_s / 1.5,
         None => interval.steps() > BLIND_JUMP_STRIDES * stride,
     }

@@ -44,6 +44,8 @@ pub struct Seen {
     pub last: Option<Step>,
     last_count: i64,
     last_at_s: Option<f64>,
+    /// Its last line was not the first of a segment.
+    has_moved: bool,
     pub stride: i64,
     pub lines: u64,
     pub interrupted_lines: u64,
@@ -84,6 +86,7 @@ impl Track {
                 last: None,
                 last_count: 0,
                 last_at_s: None,
+                has_moved: false,
                 stride: 1,
                 lines: 0,
                 interrupted_lines: 0,
@@ -191,6 +194,7 @@ impl Seen {
             wall_s: at_s
                 .zip(if begins_segment { at_s } else { self.last_at_s })
                 .map(|(now, then)| (now - then).max(0.0)),
+            is_within_a_bar: step.elapsed_s.is_some() && self.has_moved,
             after_pause: step.after_pause,
             ..Interval::default()
         };
@@ -229,7 +233,7 @@ impl Seen {
         if !begins_segment {
             self.stride = line.count.saturating_sub(self.last_count).max(1);
         }
-        (self.last_count, self.last_at_s) = (line.count, at_s);
+        (self.last_count, self.last_at_s, self.has_moved) = (line.count, at_s, !begins_segment);
         self.has_epochs |= step.epoch.is_some() && step.source != "events" || line.begins == Begins::Epoch;
         if self.metrics.len() < MOST_METRICS {
             self.metrics.extend(step.metrics.iter().map(|(name, value)| (name.clone(), *value)));
