@@ -21,7 +21,8 @@ AT_ONCE = int(os.environ.get("TEST_AT_ONCE", "3"))
 # These fill the processors, and would slow the clocks and timeouts that other tests check. Each list has a turn.
 HUNGRY = [
     ["test_delivery.Chaos", "test_logs.Saved", "test_pages.Pages"],
-    ["test_cluster.Cluster", "test_frameworks.Frameworks"],
+    ["test_frameworks.Frameworks"],
+    ["test_cluster.Cluster"],
     ["test_nfs.Nfs"],
 ]
 
