@@ -203,8 +203,8 @@ class Saved(Case):
 
     def test_ranks_that_draw_on_one_line_and_speed_up_have_not_restarted(self):
         for seed, (ranks, step_s, every_s) in enumerate(itertools.product([3, 8], [0.004, 0.03, 0.06], [0.1, 1])):
-            rng = random.Random(seed)
-            paces = [step_s * pace for _ in range(40) for pace in [rng.choice([0.5, 1, 1])] * int(10 * every_s / step_s)]
+            rng, stretch = random.Random(seed), int(10 * every_s / step_s)
+            paces = [step_s * pace for _ in range(40) for pace in [rng.choice([0.5, 1, 1])] * stretch]
             ends_s = list(itertools.accumulate(paces))
             with self.subTest(ranks=ranks, step_s=step_s, every_s=every_s):
                 result = self.parse(shared_bar(ends_s, ranks, every_s, rng).encode())
