@@ -129,12 +129,12 @@ def long_run(_: Bench) -> None:
             keeper = bench.start(AGENT, "run", "--collector", url, "--run-id", "it", "--", "sleep", str(DAY_S))
             assert json.loads(get(f"{api}/runs/it"))["completeness"]["records"] >= sent["records"]
             live_s = asked_s(api, "running")
-            # The others are silent, so it ends as lost.
+            # It fails by this signal, once the others have been silent for a lease.
             keeper.terminate()
             run = bench.folder / "experiments/it"
             while json.loads((run / "result/result.json").read_text())["status"] == "running":
                 time.sleep(0.5)
-            ended, final_s = time.time(), asked_s(api, "lost")
+            ended, final_s = time.time(), asked_s(api, "failed")
             files_s = wait_for_file(run / "manifest.json") - ended
             figures.append((peak_mib(collector), cpu_s([collector]), live_s, final_s, files_s))
     (short_mib, short_s, *_), (long_mib, long_s, live_s, final_s, files_s) = figures
