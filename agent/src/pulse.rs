@@ -1,7 +1,7 @@
-//! When the job last showed that it gets on.
+//! When the job last showed that it gets on, and how far we have kept up with it.
 
 use trainmeter_model::hangs::HangLimit;
-use trainmeter_proto::Kind;
+use trainmeter_proto::{Heartbeat, Kind};
 
 #[derive(Clone, Copy, Default)]
 pub struct Pulse {
@@ -11,6 +11,9 @@ pub struct Pulse {
     pub has_trained: bool,
     pub last_output_ns: i64,
     longest_wait_ns: i64,
+    /// Until when all that the job wrote to the events file, and to the files of `--follow`, has been recorded.
+    pub events_read_ns: Option<i64>,
+    pub files_read_ns: Option<i64>,
 }
 
 impl Pulse {
@@ -28,6 +31,13 @@ impl Pulse {
             }
             _ => {}
         }
+    }
+
+    pub fn heartbeat(&self, now_ns: i64, output_read_ns: i64) -> (i64, Kind) {
+        let read_ns =
+            self.events_read_ns.into_iter().chain(self.files_read_ns).fold(output_read_ns, i64::min);
+        let behind_ms = ((now_ns - read_ns).max(0) as u64).div_ceil(1_000_000).try_into().unwrap_or(u32::MAX);
+        (now_ns, Kind::Heartbeat(Heartbeat { behind_ms }))
     }
 
     /// How long the next step may take.

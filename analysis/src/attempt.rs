@@ -1,11 +1,11 @@
 //! What is known of one start of one member's command.
 
-use std::sync::Arc;
-
 use crate::host::HostState;
 use crate::output::OutputLog;
 use crate::troubles::{Failures, LastStandstill};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use trainmeter_model::{EndReason, Member, Status};
 use trainmeter_proto::{Exit, Fate, Machine, Observed, Record, Source, Start, StoredBatch};
 
@@ -45,6 +45,10 @@ pub struct Attempt {
     offset_ns: i64,
     pub started_s: f64,
     pub heard_s: f64,
+    /// By instance: until when its heartbeats say that all has been recorded.
+    pub recorded_until_s: BTreeMap<u64, f64>,
+    /// The gap of a hole in its records, until a heartbeat shows where that ends.
+    pub open_gap: Option<usize>,
     /// When the collector last received anything of it.
     pub received_s: f64,
     pub exit: Option<(f64, Exit)>,
@@ -74,6 +78,8 @@ impl Attempt {
             offset_ns: first.unix_ns.saturating_sub(first.monotonic_ns).saturating_add(skew_ns),
             started_s: 0.0,
             heard_s: 0.0,
+            open_gap: None,
+            recorded_until_s: BTreeMap::new(),
             received_s: 0.0,
             exit: None,
             observed: Observed::default(),
@@ -99,6 +105,13 @@ impl Attempt {
     pub fn note_step(&mut self, at_s: f64) {
         self.activity.step(at_s);
         self.failures.count_a_step();
+    }
+
+    /// Where a loss that shows at `noticed_s` may have begun, since a recorder can lag behind its job.
+    /// `None` if no heartbeat says.
+    pub fn loss_began_s(&self, noticed_s: f64) -> Option<f64> {
+        let earlier = self.recorded_until_s.values().copied().filter(|&at_s| at_s <= noticed_s);
+        earlier.reduce(f64::max).map(|at_s| at_s.max(self.started_s))
     }
 
     /// When the attempt ended, or else when it was last heard.
@@ -193,7 +206,7 @@ impl Attempt {
 /// In the order of the members' names. The newest attempt says how large the job is,
 /// so a member that a job of another size has left behind is not among them.
 pub fn latest_of_each_member(attempts: &[Attempt]) -> Vec<&Attempt> {
-    let mut latest = std::collections::BTreeMap::new();
+    let mut latest = BTreeMap::new();
     for attempt in attempts {
         let known: &mut &Attempt = latest.entry(&attempt.member).or_insert(attempt);
         if attempt.started_s > known.started_s {

@@ -87,11 +87,12 @@ impl Fold {
         let received_s = stored.received_unix_ns as f64 / 1e9;
         attempts[index].received_s = received_s.max(attempts[index].received_s);
 
+        let instance = source.instance;
         let (attempt, sequencer) =
-            self.instances.entry(source.instance).or_insert((source.attempt, Sequencer::default()));
+            self.instances.entry(instance).or_insert((source.attempt, Sequencer::default()));
         let index = self.attempt_indexes.get(attempt).copied().unwrap_or(index);
         let records = stored.batch.into_iter().flat_map(|batch| batch.records);
-        let mut accept = |missing, record| self.state.take(index, missing, &record, sink);
+        let mut accept = |missing, record| self.state.take(index, instance, missing, &record, sink);
         self.early_bytes -= sequencer.early_bytes;
         records.for_each(|record| sequencer.push(record, &mut accept));
         let since_s = sequencer.waiting_since_s.unwrap_or(received_s);
@@ -144,9 +145,9 @@ impl Fold {
 
     /// Takes the records that still wait.
     pub(crate) fn drain(mut self, sink: &mut RowSink<'_>) -> FoldState {
-        for (attempt, mut sequencer) in self.instances.into_values() {
+        for (instance, (attempt, mut sequencer)) in self.instances {
             if let Some(&index) = self.attempt_indexes.get(&attempt) {
-                sequencer.give_up(|missing, record| self.state.take(index, missing, &record, sink));
+                sequencer.give_up(|missing, record| self.state.take(index, instance, missing, &record, sink));
             }
         }
         self.state.progress.flush(&self.state.attempts, sink);
@@ -155,15 +156,18 @@ impl Fold {
 }
 
 impl FoldState {
-    fn take(&mut self, index: usize, missing: u64, record: &Record, sink: &mut RowSink<'_>) {
+    fn take(&mut self, index: usize, instance: u64, missing: u64, record: &Record, sink: &mut RowSink<'_>) {
         if missing > 0 {
             let attempt = &self.attempts[index];
-            let (from_s, to_s) = (attempt.heard_s, attempt.time_s(record.monotonic_ns));
+            let (heard_s, to_s) = (attempt.heard_s, attempt.time_s(record.monotonic_ns));
+            let from_s = attempt.loss_began_s(heard_s).unwrap_or(heard_s);
             let reason = match self.gaps.len() < MOST_GAPS {
                 true => format!("{missing} records never reached the store"),
                 false => "some records never reached the store".into(),
             };
-            self.add_gap(index, GapKind::Records, (from_s.min(to_s), to_s), &reason);
+            let has_heartbeats = !attempt.recorded_until_s.is_empty();
+            let gap = self.add_gap(index, GapKind::Records, (from_s.min(to_s), to_s), &reason);
+            self.attempts[index].open_gap = has_heartbeats.then_some(gap);
         }
         self.records += 1;
         let attempt = &mut self.attempts[index];
@@ -175,26 +179,38 @@ impl FoldState {
         let mut row = |attempt: &Attempt, data: RowData<'_>| {
             sink(Row { member: &attempt.member, node: &attempt.source.node, unix_s: Some(at_s), data });
         };
-        match record.kind_in(&mut self.spare) {
-            None | Some(Kind::Heartbeat(_)) => {}
-            Some(Kind::Start(start)) => {
+        let Some(kind) = record.kind_in(&mut self.spare) else { return };
+        // The record after a hole may be of output that was read late, and so be older than those that are missing.
+        if matches!(kind, Kind::Heartbeat(_) | Kind::Exit(_))
+            && let Some(gap) = attempt.open_gap.take().and_then(|at| self.gaps.get_mut(at))
+        {
+            gap.to = gap.to.take().max(timestamp(at_s));
+        }
+        match kind {
+            Kind::Heartbeat(beat) => {
+                attempt.recorded_until_s.insert(instance, at_s - f64::from(beat.behind_ms) / 1e3);
+            }
+            Kind::Start(start) => {
                 self.lead_ended_s.take_if(|ended_s| start.lead && at_s > *ended_s);
                 attempt.started_s = attempt.started_s.min(at_s);
                 attempt.start = start;
             }
             // An exit with no code is a later guess by `ship`, and never replaces what the agent saw.
-            Some(Kind::Exit(exit)) if exit.code.is_none() && attempt.exit.is_some() => {}
-            Some(Kind::Exit(exit)) => {
+            Kind::Exit(exit) if exit.code.is_none() && attempt.exit.is_some() => {}
+            Kind::Exit(exit) => {
                 if attempt.start.lead && exit.code == Some(0) {
                     self.lead_ended_s = Some(at_s);
                 }
                 attempt.exit = Some((at_s, exit));
             }
-            Some(Kind::Gap(gap)) => {
-                let span = (attempt.time_s(gap.from_monotonic_ns), attempt.time_s(gap.to_monotonic_ns));
+            Kind::Gap(gap) => {
+                let mut span = (attempt.time_s(gap.from_monotonic_ns), attempt.time_s(gap.to_monotonic_ns));
+                if gap.follows_a_death {
+                    span.0 = attempt.loss_began_s(span.0).unwrap_or(attempt.started_s);
+                }
                 self.add_gap(index, gap.kind.parse().unwrap_or_default(), span, &gap.reason);
             }
-            Some(Kind::Output(output)) => {
+            Kind::Output(output) => {
                 // Without its first record, an attempt's cap is not known.
                 let cap = Some(attempt.start.max_output_bytes).filter(|&cap| cap > 0);
                 let cap = cap.unwrap_or(8 << 20);
@@ -207,7 +223,7 @@ impl FoldState {
                     self.halve_longest_outputs();
                 }
             }
-            Some(Kind::Attachment(attachment)) => {
+            Kind::Attachment(attachment) => {
                 let member = attempt.member.clone();
                 let number = self.attempts[..=index].iter().filter(|other| other.member == member).count();
                 if let Err(reason) =
@@ -222,42 +238,42 @@ impl FoldState {
                     );
                 }
             }
-            Some(Kind::Machine(machine)) => attempt.machine = Some(machine),
-            Some(Kind::GpuSample(_) | Kind::HostSample(_) | Kind::RdmaSample(_)) if is_after_the_run => {}
-            Some(Kind::GpuInventory(inventory)) => {
+            Kind::Machine(machine) => attempt.machine = Some(machine),
+            Kind::GpuSample(_) | Kind::HostSample(_) | Kind::RdmaSample(_) if is_after_the_run => {}
+            Kind::GpuInventory(inventory) => {
                 attempt.has_inventory = true;
                 attempt.gpu_uuids = inventory.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
                 self.gpus.describe(inventory, attempt);
             }
-            Some(Kind::GpuSample(sample)) => {
+            Kind::GpuSample(sample) => {
                 if self.gpus.sample(&sample, at_s, index, &self.attempts) {
                     row(&self.attempts[index], RowData::Gpu(&sample));
                 }
                 self.spare = sample;
             }
-            Some(Kind::Unavailable(unavailable)) => self.gpus.explain(unavailable, at_s),
-            Some(Kind::GpuUse(signs)) => self.gpus.note_use(&signs, attempt),
-            Some(Kind::Xid(xid)) => self.gpus.xid(xid, at_s, index),
-            Some(Kind::RdmaSample(sample)) => attempt.host.port(&sample),
-            Some(Kind::HostSample(sample)) => {
+            Kind::Unavailable(unavailable) => self.gpus.explain(unavailable, at_s),
+            Kind::GpuUse(signs) => self.gpus.note_use(&signs, attempt),
+            Kind::Xid(xid) => self.gpus.xid(xid, at_s, index),
+            Kind::RdmaSample(sample) => attempt.host.port(&sample),
+            Kind::HostSample(sample) => {
                 let sample = attempt.host.sample(sample, at_s);
                 row(attempt, RowData::Host(&sample));
             }
-            Some(Kind::Step(step)) => {
+            Kind::Step(step) => {
                 attempt.note_step(at_s);
                 self.progress.step(step, at_s, index, attempt, sink);
             }
-            Some(Kind::Draw(draw)) => {
+            Kind::Draw(draw) => {
                 if self.progress.draw(draw, at_s, index, attempt, sink) {
                     attempt.note_step(at_s);
                 }
             }
-            Some(Kind::Marker(marker)) => self.progress.marker(marker, index),
-            Some(Kind::Fact(fact)) => self.progress.fact(fact, index),
-            Some(Kind::Reported(reported)) => self.progress.reported(reported),
-            Some(Kind::Collective(collective)) => self.progress.collective(collective),
-            Some(Kind::Rank(rank)) => self.ranks.describe(&rank, index, &self.attempts),
-            Some(Kind::RankTimes(times)) => {
+            Kind::Marker(marker) => self.progress.marker(marker, index),
+            Kind::Fact(fact) => self.progress.fact(fact, index),
+            Kind::Reported(reported) => self.progress.reported(reported),
+            Kind::Collective(collective) => self.progress.collective(collective),
+            Kind::Rank(rank) => self.ranks.describe(&rank, index, &self.attempts),
+            Kind::RankTimes(times) => {
                 let unix_s = Some(at_s).filter(|_| !attempt.start.saved_log);
                 sink(Row {
                     member: &attempt.member,
@@ -267,19 +283,19 @@ impl FoldState {
                 });
                 self.ranks.add(&times, index, &self.attempts);
             }
-            Some(Kind::Inside(inside)) if inside.fault.is_empty() => self.ranks.is_meter_loaded = true,
-            Some(Kind::Inside(inside)) => {
+            Kind::Inside(inside) if inside.fault.is_empty() => self.ranks.is_meter_loaded = true,
+            Kind::Inside(inside) => {
                 // The steps have stopped because the meter has, and that is no hang.
                 (attempt.activity.steps, attempt.activity.last_step_s) = (0, None);
                 self.ranks.meter_fault.get_or_insert(inside.fault);
             }
-            Some(Kind::Failure(failure)) => {
+            Kind::Failure(failure) => {
                 if failure.kind() != FailureKind::Mention {
                     self.progress.crash(&failure.text, index);
                 }
                 attempt.failures.push(failure, at_s);
             }
-            Some(Kind::Standstill(record)) => {
+            Kind::Standstill(record) => {
                 LastStandstill::follow(&mut attempt.standstill, record, at_s, attempt.activity.last_step_s)
             }
         }
@@ -305,16 +321,25 @@ impl FoldState {
         self.output_bytes = self.attempts.iter().map(|attempt| attempt.output.held_bytes).sum();
     }
 
-    pub fn add_gap(&mut self, index: usize, kind: GapKind, (from_s, to_s): (f64, f64), reason: &str) {
+    /// Returns its place among the gaps.
+    pub fn add_gap(
+        &mut self,
+        index: usize,
+        kind: GapKind,
+        (from_s, to_s): (f64, f64),
+        reason: &str,
+    ) -> usize {
         let attempt = &self.attempts[index];
         let timestamp = |unix_s| timestamp(unix_s).filter(|_| !attempt.start.saved_log);
         let (from, to) = (timestamp(from_s), timestamp(to_s));
         let is_full = self.gaps.len() >= MOST_GAPS;
         let alike =
-            |gap: &&mut GapResult| (&gap.member, &gap.kind, &*gap.reason) == (&attempt.member, &kind, reason);
-        match self.gaps.iter_mut().rfind(alike) {
-            Some(gap) if is_full || (gap.from <= from && from <= gap.to) => gap.to = to.max(gap.to.take()),
-            _ => self.gaps.push(GapResult {
+            |gap: &GapResult| (&gap.member, &gap.kind, &*gap.reason) == (&attempt.member, &kind, reason);
+        let joins = |&at: &usize| is_full || (self.gaps[at].from <= from && from <= self.gaps[at].to);
+        let at = self.gaps.iter().rposition(alike).filter(joins).unwrap_or(self.gaps.len());
+        match self.gaps.get_mut(at) {
+            Some(gap) => gap.to = to.max(gap.to.take()),
+            None => self.gaps.push(GapResult {
                 member: attempt.member.clone(),
                 kind,
                 from,
@@ -322,5 +347,6 @@ impl FoldState {
                 reason: reason.into(),
             }),
         }
+        at
     }
 }

@@ -207,7 +207,8 @@ fn name_silences(state: &mut FoldState, ending: &RunEnding) {
             None if ending.by_lead && attempt.heard_s + LAG_S > ending.last_s => continue,
             None => ending.last_s,
         };
-        let span = (attempt.heard_s, until_s.max(attempt.heard_s));
+        let heard_s = attempt.heard_s;
+        let span = (attempt.loss_began_s(heard_s).unwrap_or(heard_s), until_s.max(heard_s));
         state.add_gap(index, GapKind::Records, span, "the agent went silent");
     }
 }

@@ -86,7 +86,14 @@ words! {
 
 /// The record which says that something happened between two monotonic times, and was not recorded.
 pub fn gap(kind: GapKind, from_monotonic_ns: i64, to_monotonic_ns: i64, reason: &str) -> Kind {
-    Kind::Gap(Gap { kind: kind.to_string(), from_monotonic_ns, to_monotonic_ns, reason: reason.into() })
+    let (kind, reason) = (kind.to_string(), reason.into());
+    Kind::Gap(Gap { kind, from_monotonic_ns, to_monotonic_ns, reason, follows_a_death: false })
+}
+
+/// The gap that a recorder leaves when it dies. Only the store knows how much of its work got there.
+pub fn gap_of_a_death(from_monotonic_ns: i64, to_monotonic_ns: i64, reason: &str) -> Kind {
+    let (kind, reason) = (GapKind::Records.to_string(), reason.into());
+    Kind::Gap(Gap { kind, from_monotonic_ns, to_monotonic_ns, reason, follows_a_death: true })
 }
 
 /// Each rule in `analysis/src/findings/` names its own kind. Those that other code acts on are here.

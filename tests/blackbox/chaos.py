@@ -40,9 +40,6 @@ JOB = python(f"""
     slowness, noise_lines = map(int, sys.argv[2:])
     for _ in range(noise_lines):
         print(" ".join(os.urandom(4).hex() for _ in range(1000)))
-    sys.stdout.flush()
-    while noise_lines and not os.path.exists("go"):
-        time.sleep(0.05)
     for step in range(1, {STEPS} + 1):
         time.sleep({STEP_S} * slowness)
         events.write('{{"step": %d, "samples": 8}}\\n' % step)
@@ -155,15 +152,6 @@ class Round:
         def begun():
             return {os.path.dirname(path) for path in self.segments() if os.path.getsize(path) > 500}
 
-        def stored_bytes():
-            with contextlib.suppress(OSError):
-                return sum(len(self.stored(path)) for path in self.paths() if path.endswith(".pb.zst"))
-            return 0
-
-        if self.is_large:
-            # A killed recorder's gap reaches one second back, and a debug build is further behind on the noise.
-            wait_for(lambda: not time.sleep(0.3) and stored_bytes() > count * 1_150_000, "the noise")
-            (self.folder / "go").touch()
         wait_for(lambda: len(begun()) == count, "the first records")
 
     def segments(self):

@@ -1,6 +1,7 @@
 """Whatever breaks on our side, the job runs to its end and one warning says what is missing."""
 
 import json
+import datetime
 import os
 import re
 import signal
@@ -98,6 +99,21 @@ class Faults(Case):
             (result["status"], len(result["attempts"]), result["steps"]["observed"]), ("succeeded", 1, 300)
         )
         self.assertEqual([gap["reason"] for gap in result["completeness"]["gaps"]], ["the recorder was restarted"])
+
+    def test_a_killed_recorders_gap_reaches_back_to_the_first_thing_that_it_had_not_read(self):
+        job = python("import time; input(); print('unread', flush=True); open('at', 'w').write(str(time.time())); input()")
+        process = self.start(TRAINMETER, "run", "--run-id", "it", "--", *job, stdin=subprocess.PIPE, bufsize=0)
+        recorder = self.recorder_of(process)
+        os.kill(recorder, signal.SIGSTOP)
+        process.stdin.write(b"\n")
+        wait_for((self.folder / "at").exists, "the job to print")
+        time.sleep(4)
+        os.kill(recorder, signal.SIGKILL)
+        self.finish(process, input=b"\n")
+        (gap,) = self.result()["completeness"]["gaps"]
+        self.assertNotIn(b"unread", self.stored("it/output/worker-0.log"))
+        began = datetime.datetime.fromisoformat(gap["from"].replace("Z", "+00:00"))
+        self.assertLessEqual(began.timestamp(), float((self.folder / "at").read_text()))
 
     def test_output_that_the_recorder_misses_is_a_gap(self):
         job = python("input(); print('x' * 40_000_000); print('the end'); open('printed', 'w'); input()")

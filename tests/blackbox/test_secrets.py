@@ -18,6 +18,29 @@ JOB = python("""
         json.dump({"note": key, "accuracy": 0.5}, open(path, "w"))
     raise RuntimeError(f"Command {sys.argv} returned non-zero exit status 1")
 """)
+PACKER = python("""
+    import bz2, gzip, io, lzma, os, tarfile, zipfile
+    def zipped(data):
+        with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("first", "nothing")
+            archive.writestr("second", data)
+        return file.getvalue()
+    def tarred(data):
+        with tarfile.open(fileobj=(file := io.BytesIO()), mode="w:gz") as archive:
+            member = tarfile.TarInfo("member")
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+        return file.getvalue()
+    ways = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zip": zipped, "tgz": tarred}
+    ways["nested"] = lambda data: tarred(zipped(gzip.compress(data)))
+    known, filler = os.environ["DB_PASS_PROD"].encode(), b"loss 0.5\\n" * 99
+    for end, pack in ways.items():
+        open(f"kept/output/clean.{end}", "wb").write(pack(filler))
+        open(f"kept/output/known.{end}", "wb").write(pack(bytes((1 << 20) - 9) + known))
+        open(f"kept/output/shape.{end}", "wb").write(pack(filler + b"hf_" + b"aB3" * 12))
+    open("kept/output/cut.gz", "wb").write(gzip.compress(filler + known + b" " + os.urandom(999).hex().encode())[:-99])
+    open("kept/output/bomb.bz2", "wb").write(bz2.compress(bytes(9 << 20)))
+""")
 FLAGS = ["--result-file", "scores.json", "--collect", "kept"]
 
 
@@ -42,8 +65,17 @@ class Secrets(Case):
     def test_a_binary_file_with_a_secret_is_named_and_not_kept_broken(self):
         job = ["sh", "-c", r'printf "\0%s" "$DB_PASS_PROD" > kept/output/args.bin']
         self.measure(job, "--collect", "kept", env=VARIABLES)
-        self.assert_one_warning(self.last.stderr, "holding a secret: output/args.bin")
+        self.assert_one_warning(self.last.stderr, "holding a secret inside: output/args.bin")
         self.assertEqual(list(self.store.rglob("args.bin")), [])
+
+    def test_packed_files_are_searched_and_only_the_clean_ones_kept(self):
+        result = self.measure(PACKER, "--collect", "kept", env=VARIABLES)
+        kept = {path.name: path.read_bytes() for path in self.store.glob("it/output/**/*.*") if path.suffix != ".log"}
+        self.assertEqual(kept, {path.name: path.read_bytes() for path in self.folder.glob("kept/output/clean.*")})
+        self.assertEqual(len(kept), 6)
+        secret, unsearchable = (gap["reason"] for gap in result["completeness"]["gaps"])
+        self.assertRegex(secret, r"holding a secret inside: (output/(known|shape|cut)\.\w+(, |$)){13}")
+        self.assertRegex(unsearchable, "cannot be searched for secrets: output/bomb.bz2$")
 
     def test_the_spool_has_none_also_with_no_output(self):
         for flags in ([], ["--no-output"]):

@@ -9,11 +9,8 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::Notify;
-use trainmeter_model::{GapKind, gap};
+use trainmeter_model::gap_of_a_death;
 use trainmeter_proto::{Batch, Exit, Kind, Record, Source};
-
-/// What an agent may have seen and not yet written when it dies.
-const UNWRITTEN_NS: i64 = 1_000_000_000;
 
 pub struct Backlog {
     pub folder: AttemptFolder,
@@ -183,7 +180,7 @@ impl Backlog {
     fn missing_exit(&self, source: Source, last: &Record) -> (Source, Vec<Record>) {
         let unseen = !self.folder.was_killed();
         let reason = if unseen { "the agent went silent" } else { "the agent was killed with the job" };
-        let lost = gap(GapKind::Records, last.monotonic_ns - UNWRITTEN_NS, last.monotonic_ns, reason);
+        let lost = gap_of_a_death(last.monotonic_ns, last.monotonic_ns, reason);
         let kinds = [lost, Kind::Exit(Exit { unseen, ..Exit::default() })];
         let record = |(sequence, kind): (u64, Kind)| Record {
             sequence,

@@ -192,7 +192,13 @@ fn allowance(kind: &Kind, turned_away: Option<&Gap>) -> (&'static str, f64) {
 
 impl Writer {
     fn turn_away(&mut self, kind: &str, at_ns: i64, reason: String) {
-        let new = || Gap { kind: kind.into(), from_monotonic_ns: at_ns, to_monotonic_ns: at_ns, reason };
+        let new = || Gap {
+            kind: kind.into(),
+            from_monotonic_ns: at_ns,
+            to_monotonic_ns: at_ns,
+            reason,
+            ..Gap::default()
+        };
         let gap = self.turned_away.get_or_insert_with(new);
         gap.from_monotonic_ns = gap.from_monotonic_ns.min(at_ns);
         gap.to_monotonic_ns = gap.to_monotonic_ns.max(at_ns);

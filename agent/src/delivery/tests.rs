@@ -11,7 +11,7 @@ use std::sync::Arc;
 use trainmeter_proto::{Batch, Exit, Heartbeat, Kind, Output, Record, Source};
 
 const CAPACITY_BYTES: u64 = 64 << 10;
-const HEARTBEAT: Kind = Kind::Heartbeat(Heartbeat {});
+const HEARTBEAT: Kind = Kind::Heartbeat(Heartbeat { behind_ms: 0 });
 
 fn open(root: &Path, instance: u64, has_sidecar: bool) -> Spool {
     let source = Source { run_key: "it".into(), instance, ..Source::default() };

@@ -122,11 +122,14 @@ pub fn gather(root: &Path, before: &Before, secrets: &Secrets, at_ns: i64, mut r
         } else if File::open(&path).and_then(|opened| opened.take(file.len()).read_to_end(&mut data)).is_err()
         {
             walk.leave_out("unreadable", path);
-        } else if let Some(data) = secrets.file(data) {
-            budget -= file.len();
-            pieces(&name_of(root, &path), &data).for_each(&mut record);
         } else {
-            walk.leave_out("binary and holding a secret", path);
+            match secrets.file(data) {
+                Ok(data) => {
+                    budget -= file.len();
+                    pieces(&name_of(root, &path), &data).for_each(&mut record);
+                }
+                Err(why) => walk.leave_out(why.into(), path),
+            }
         }
     }
     if !stale.is_empty() {

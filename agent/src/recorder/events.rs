@@ -56,6 +56,7 @@ pub fn follow(file: Option<File>, own_rank: u32, spool: &Spool, stop: &Stop) {
                 tail.read(&mut consume);
             }
         }
+        spool.pulse().events_read_ns = Some(now_ns);
         if stopping {
             spool.record_all(reader.finish());
         }

@@ -104,9 +104,10 @@ fn is_tensorboards(path: &Path) -> bool {
 impl Follower {
     pub fn run(self, spool: &Spool, stop: &Stop) {
         let mut files = BTreeMap::new();
-        let (mut next_search, mut stopping) = (Instant::now(), false);
+        let (mut next_search, mut searched_ns, mut stopping) = (Instant::now(), None, false);
         loop {
             if stopping || next_search <= Instant::now() {
+                searched_ns = Some(monotonic_ns());
                 self.search(&mut files);
                 next_search = Instant::now() + SEARCH_INTERVAL;
             }
@@ -114,6 +115,8 @@ impl Follower {
                 let now_ns = monotonic_ns();
                 tail.read(|bytes| record(spool, path, |found| reader.push(bytes, now_ns, found)));
             }
+            // A file that is newer than the last search has not been read.
+            spool.pulse().files_read_ns = searched_ns;
             if stopping {
                 break;
             }

@@ -32,7 +32,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 use tokio::sync::oneshot;
 use trainmeter_model::hangs::HangLimit;
-use trainmeter_model::{CrashCause, GapKind, gap};
+use trainmeter_model::{CrashCause, GapKind, gap, gap_of_a_death};
 use trainmeter_proto::DrawStyle;
 use trainmeter_proto::{Exit, Heartbeat, Kind, Pod, Source, Start};
 use trainmeter_supervisor::feed::Frame;
@@ -86,10 +86,10 @@ fn try_recording(
     let spool = Arc::new(Spool::open(folder, source, options.spool_size, sharing).without(secrets.clone()));
     spool.record(started_ns, Kind::Start(start(&recorder_config, &secrets)));
     heap::trim();
-    if let Some(from_ns) = unheard_since_ns {
-        let lost =
-            gap(GapKind::Records, from_ns.max(started_ns), monotonic_ns(), "the recorder was restarted");
-        spool.record(monotonic_ns(), lost);
+    match unheard_since_ns {
+        Some(died_ns) => spool
+            .record(monotonic_ns(), gap_of_a_death(died_ns, monotonic_ns(), "the recorder was restarted")),
+        None => spool.record(started_ns, Kind::Heartbeat(Heartbeat::default())),
     }
 
     let (stop, job_alive) = Stop::new()?;
@@ -250,6 +250,8 @@ fn read_feed(
     // What we expect next, and when we last heard; unknown after a restart.
     let mut expected = (!restarted).then(|| (0, monotonic_ns()));
     let (mut next_tick, mut ticks) = (Instant::now() + TICK, 0u64);
+    // Until when the output has been read, and since when none has come.
+    let (mut read_ns, mut quiet_since_ns) = (0, None);
     let keeps_output = recorder_config.options.max_output_bytes() > 0;
     let record = |found: &mut Vec<Observation>| {
         spool.record_all(
@@ -269,8 +271,10 @@ fn read_feed(
             }
             keeper.tick(&mut found);
             // The host's samples are heartbeats too, but they may be rare or hang.
+            let now_ns = monotonic_ns();
+            read_ns = quiet_since_ns.replace(now_ns).unwrap_or(read_ns);
             if !spool.is_paused() {
-                found.push((monotonic_ns(), Kind::Heartbeat(Heartbeat {})));
+                found.push(spool.pulse().heartbeat(now_ns, read_ns));
             }
             continue;
         }
@@ -281,6 +285,7 @@ fn read_feed(
             Ok(Frame::Output(mut chunk)) => {
                 let at_ns = chunk.monotonic_ns;
                 spool.pulse().last_output_ns = at_ns;
+                (read_ns, quiet_since_ns) = (at_ns, None);
                 if expected.is_none_or(|(offset, _)| offset != chunk.offset) {
                     reader.skip_to_next_line();
                     maskers.fill_with(if chunk.offset > 0 {

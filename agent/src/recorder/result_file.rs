@@ -25,10 +25,7 @@ pub fn read(path: &str, before_the_job: Option<Version>, secrets: &Secrets) -> O
         |problem: String| user::warn_once(Topic::ResultFile, &format!("--result-file {path} {problem}"));
     let data =
         read_if_new(path, before_the_job).inspect_err(|error| warn(format!("is left out: {error}"))).ok()?;
-    let Some(data) = secrets.file(data) else {
-        warn("is left out: it is binary and holds a secret".into());
-        return None;
-    };
+    let data = secrets.file(data).inspect_err(|why| warn(format!("is left out: {why}"))).ok()?;
     let name = Path::new(path).file_name()?.to_string_lossy().into_owned();
     if let Err(problem) = json::object(&data) {
         warn(format!("is kept, but adds no metrics: {problem}"));

@@ -5,10 +5,12 @@
 
 mod command;
 mod environment;
+mod files;
 mod names;
 mod shapes;
 mod stream;
 
+pub use files::Withheld;
 pub use names::is_secret_name;
 pub use stream::StreamRedactor;
 
@@ -16,7 +18,7 @@ use memchr::memmem::Finder;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use trainmeter_proto::Draw;
-use trainmeter_proto::{Kind, fact, text};
+use trainmeter_proto::{Kind, fact};
 
 const REDACTED: &str = "[redacted]";
 /// Shorter values, such as `1`, would match all over.
@@ -232,19 +234,6 @@ impl Secrets {
             Kind::Attachment(file) => _ = clean(&mut file.name),
             _ => {}
         }
-    }
-
-    /// A file without its secrets. One that has none stays as it is, byte for byte.
-    /// `None` for a binary file that has one, since it would be broken without.
-    pub fn file(&self, content: Vec<u8>) -> Option<Vec<u8>> {
-        let mut text = Vec::new();
-        let _ = std::io::Read::read_to_end(&mut text::utf8(&content[..]), &mut text);
-        if text.contains(&0) {
-            // In a binary file, any shape may come by chance.
-            return self.find_known(&content, false).is_empty().then_some(content);
-        }
-        let spans = [self.find(&text, false), stream::private_keys(&text, &mut false)].concat();
-        Some(if spans.iter().all(Range::is_empty) { content } else { replaced(&text, spans) })
     }
 }
 

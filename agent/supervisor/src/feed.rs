@@ -10,7 +10,7 @@ pub enum Frame {
     Hello {
         /// When the job started.
         monotonic_ns: i64,
-        /// After a restart, from when on the previous helper may have lost things.
+        /// After a restart, when the previous helper died.
         unheard_since_ns: Option<i64>,
         recorder_config: Vec<u8>,
     },

@@ -25,8 +25,6 @@ pub const EVENTS_FD: RawFd = 3;
 pub const NOT_STORED: u8 = 75;
 
 const FEED_PIPE_BYTES: i32 = 1 << 20;
-/// How far back a helper's death may reach: what it had read and not yet stored.
-const UNSTORED_NS: i64 = 1_000_000_000;
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 
 pub struct Helper<'a> {
@@ -127,7 +125,7 @@ impl<'a> Helper<'a> {
             ));
         }
         self.queue.change_reader();
-        self.unheard_since_ns.get_or_insert(monotonic_ns() - UNSTORED_NS);
+        self.unheard_since_ns.get_or_insert_with(monotonic_ns);
         let backoff = Duration::from_secs((1 << self.failures.min(6)) - 1).min(LONGEST_BACKOFF);
         self.failures += 1;
         self.state = HelperState::Down { retry_at: Instant::now() + backoff };

@@ -7,7 +7,7 @@ use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
 use trainmeter_agent::job::Description;
 use trainmeter_agent::recorder::{SavedLog, collect};
-use trainmeter_agent::redact::Secrets;
+use trainmeter_agent::redact::{Secrets, Withheld};
 use trainmeter_kubernetes::{redacted, yaml};
 use trainmeter_proto::Draw;
 use trainmeter_proto::{Batch, Fact, FactKind, Figure, Kind, Reported, Scope, Unit, fact, json, names, text};
@@ -76,14 +76,13 @@ fn is_kubeconfig(path: &str, content: &[u8]) -> bool {
 }
 
 /// The file with its secrets taken out.
-fn without_secrets(path: &str, content: Vec<u8>) -> Vec<u8> {
+fn without_secrets(path: &str, content: Vec<u8>) -> Result<Vec<u8>, Withheld> {
     let may_be_a_manifest = path.starts_with("config/") || path.ends_with(".yaml") || path.ends_with(".yml");
     let documents = if may_be_a_manifest { yaml::read(&content).unwrap_or_default() } else { Vec::new() };
     let cleaned = Vec::from_iter(documents.iter().cloned().map(redacted));
     let content =
         if cleaned == documents { content } else { yaml::write(&cleaned).unwrap_or_default().into() };
-    // With no known value to look for, no file is refused.
-    Secrets::default().file(content).unwrap_or_default()
+    Secrets::default().file(content)
 }
 
 /// The name and the minute in `NAME-YYYYMMDDHHMM-XXXX`, or in the same with a year of two digits.
@@ -117,16 +116,21 @@ impl Experiment {
 
     pub fn add(&mut self, path: &str, content: Vec<u8>) {
         if is_kubeconfig(path, &content) {
-            return self.warnings.push(format!("{path} is left out: it looks like a kubeconfig"));
+            self.warnings.push(format!("{path} is left out: it looks like a kubeconfig"));
+        } else if let Err(why) = self.keep(path, content) {
+            self.warnings.push(format!("{path} is left out: {why}"));
         }
+    }
+
+    fn keep(&mut self, path: &str, content: Vec<u8>) -> Result<(), Withheld> {
         let (path, content) = match path {
             OLD_RESULT => {
                 let warn = |reason| self.warnings.push(format!("{path} adds no keys: {reason}"));
                 self.old_result = json::object(&content).map_err(warn).unwrap_or_default();
                 ("config/result.json", content)
             }
-            "config/result.json" => ("config/config.result.json", without_secrets(path, content)),
-            _ if path.starts_with("config/") => (path, without_secrets(path, content)),
+            "config/result.json" => ("config/config.result.json", without_secrets(path, content)?),
+            _ if path.starts_with("config/") => (path, without_secrets(path, content)?),
             _ => (path, content),
         };
         let name = path.strip_prefix("output/").filter(|_| is_text(path, &content));
@@ -148,7 +152,7 @@ impl Experiment {
                 if path.starts_with("config/") {
                     content.clone()
                 } else {
-                    without_secrets(path, content.clone())
+                    without_secrets(path, content.clone())?
                 },
             );
         } else if !is_kept_as_log {
@@ -162,6 +166,7 @@ impl Experiment {
         if let Some(name) = log {
             self.logs.insert(name.into(), content);
         }
+        Ok(())
     }
 
     pub fn digest(&self) -> String {
