@@ -14,7 +14,10 @@ pub fn return_large_buffers_at_once() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it takes the allocator's own locks.
     unsafe {
-        nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, 1 << 20);
+        // Above the window of over 2 MiB that tonic's zstd decoder takes for every batch.
+        nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, 3 << 20);
+        // Small blocks would be set aside when they are freed, and all be joined again for each such window.
+        nix::libc::mallopt(nix::libc::M_MXFAST, 0);
         // Otherwise the batches of each segment would be given back, and faulted in again for the next.
         nix::libc::mallopt(nix::libc::M_TRIM_THRESHOLD, 32 << 20);
     }

@@ -6,7 +6,7 @@ use crate::troubles::{Failures, LastStandstill};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use trainmeter_model::{EndReason, Member, Status};
+use trainmeter_model::{EndReason, Member, Row, RowData, Status};
 use trainmeter_proto::{Exit, Fate, Machine, Observed, Record, Source, Start, StoredBatch};
 
 /// A smaller difference between two clocks may be the network's delay.
@@ -100,6 +100,10 @@ impl Attempt {
     /// A step of the wall clock in mid-run changes nothing here.
     pub fn time_s(&self, monotonic_ns: i64) -> f64 {
         monotonic_ns.saturating_add(self.offset_ns) as f64 / 1e9
+    }
+
+    pub fn row<'a>(&'a self, unix_s: Option<f64>, data: RowData<'a>) -> Row<'a> {
+        Row { member: &self.member, node: &self.source.node, unix_s, data }
     }
 
     pub fn note_step(&mut self, at_s: f64) {

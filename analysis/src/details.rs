@@ -10,7 +10,7 @@ const MOST_OUTPUTS: usize = 3;
 const OUTPUT_LINES: usize = 30;
 
 pub fn of(facts: &Facts<'_>, findings: &[Finding], fleet: &Fleet, started_s: f64) -> Details {
-    let gpu_series = CHARTED.iter().enumerate().map(|(index, (_, title))| {
+    let gpu_series = CHARTED.iter().enumerate().map(|(index, (_, title, _))| {
         series((*title).into(), fleet.iter().map(|(at_s, bucket)| (at_s - started_s, bucket[index])))
     });
     // The member that failed first usually printed the cause. After it come members that printed steps.

@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use trainmeter_model::text::{fine_timestamp, timestamp};
-use trainmeter_model::{Acceptance, GapKind, GapResult, Row, RowData, RowSink};
-use trainmeter_proto::{Attachment, FailureKind, Kind, Record, Sample, StoredBatch, json, names};
+use trainmeter_model::{Acceptance, GapKind, GapResult, RowData, RowSink};
+use trainmeter_proto::samples::Readings;
+use trainmeter_proto::{Attachment, FailureKind, Kind, Record, StoredBatch, json, names};
 
 /// Past this, an attempt's gaps of one kind and reason are joined into one.
 const MOST_GAPS: usize = 100;
@@ -52,7 +53,7 @@ pub(crate) struct FoldState {
     lead_ended_s: Option<f64>,
     output_bytes: u64,
     #[serde(skip)]
-    spare: Sample,
+    readings: Readings,
 }
 
 impl Fold {
@@ -176,10 +177,10 @@ impl FoldState {
         // A worker that outlives the lead measures an idle machine, not the run.
         let outlived = |ended_s: f64| attempt.started_s < ended_s && at_s > ended_s + attempt.interval_s();
         let is_after_the_run = !attempt.start.lead && self.lead_ended_s.is_some_and(outlived);
-        let mut row = |attempt: &Attempt, data: RowData<'_>| {
-            sink(Row { member: &attempt.member, node: &attempt.source.node, unix_s: Some(at_s), data });
-        };
-        let Some(kind) = record.kind_in(&mut self.spare) else { return };
+        if let Some(uuid) = record.read_gpu_sample(&mut self.readings).filter(|_| !is_after_the_run) {
+            return self.take_gpu_sample(uuid, at_s, index, sink);
+        }
+        let Some(kind) = record.kind() else { return };
         // The record after a hole may be of output that was read late, and so be older than those that are missing.
         if matches!(kind, Kind::Heartbeat(_) | Kind::Exit(_))
             && let Some(gap) = attempt.open_gap.take().and_then(|at| self.gaps.get_mut(at))
@@ -246,18 +247,16 @@ impl FoldState {
                 self.gpus.describe(inventory, attempt);
             }
             Kind::GpuSample(sample) => {
-                if self.gpus.sample(&sample, at_s, index, &self.attempts) {
-                    row(&self.attempts[index], RowData::Gpu(&sample));
-                }
-                self.spare = sample;
+                self.readings = Readings::of_gpu(&sample);
+                self.take_gpu_sample(&sample.subject, at_s, index, sink);
             }
             Kind::Unavailable(unavailable) => self.gpus.explain(unavailable, at_s),
             Kind::GpuUse(signs) => self.gpus.note_use(&signs, attempt),
             Kind::Xid(xid) => self.gpus.xid(xid, at_s, index),
             Kind::RdmaSample(sample) => attempt.host.port(&sample),
             Kind::HostSample(sample) => {
-                let sample = attempt.host.sample(sample, at_s);
-                row(attempt, RowData::Host(&sample));
+                let readings = attempt.host.sample(&sample, at_s);
+                sink(attempt.row(Some(at_s), RowData::Host(&readings)));
             }
             Kind::Step(step) => {
                 attempt.note_step(at_s);
@@ -274,13 +273,7 @@ impl FoldState {
             Kind::Collective(collective) => self.progress.collective(collective),
             Kind::Rank(rank) => self.ranks.describe(&rank, index, &self.attempts),
             Kind::RankTimes(times) => {
-                let unix_s = Some(at_s).filter(|_| !attempt.start.saved_log);
-                sink(Row {
-                    member: &attempt.member,
-                    node: &attempt.source.node,
-                    unix_s,
-                    data: RowData::Rank(&times),
-                });
+                sink(attempt.row(Some(at_s).filter(|_| !attempt.start.saved_log), RowData::Rank(&times)));
                 self.ranks.add(&times, index, &self.attempts);
             }
             Kind::Inside(inside) if inside.fault.is_empty() => self.ranks.is_meter_loaded = true,
@@ -298,6 +291,14 @@ impl FoldState {
             Kind::Standstill(record) => {
                 LastStandstill::follow(&mut attempt.standstill, record, at_s, attempt.activity.last_step_s)
             }
+        }
+    }
+
+    /// Of the readings that have just been decoded.
+    fn take_gpu_sample(&mut self, uuid: &str, at_s: f64, index: usize, sink: &mut RowSink<'_>) {
+        let readings = &self.readings;
+        if let Some(number) = self.gpus.sample(uuid, readings, at_s, index, &self.attempts) {
+            sink(self.attempts[index].row(Some(at_s), RowData::Gpu { number, uuid, readings }));
         }
     }
 

@@ -1,6 +1,6 @@
 //! One attempt's use of its machine.
 
-use crate::tally::Tallies;
+use crate::tally::HostTallies;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -9,6 +9,7 @@ use trainmeter_model::text::tidy;
 use trainmeter_model::{HostFigure, HostResult, Member, Missing};
 use trainmeter_proto::Metric::{self, *};
 use trainmeter_proto::Sample;
+use trainmeter_proto::samples::Readings;
 
 const NO_PROC: &str = "/proc does not show it for the job's processes";
 
@@ -30,31 +31,32 @@ fn why_absent(metric: Metric) -> &'static str {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct HostState {
-    tallies: Tallies,
-    ports: BTreeMap<String, Tallies>,
+    tallies: HostTallies,
+    ports: BTreeMap<String, HostTallies>,
     pub last_oom_kill_s: Option<f64>,
 }
 
 impl HostState {
     pub fn port(&mut self, sample: &Sample) {
-        self.ports.entry(sample.subject.clone()).or_default().add(sample, 0.0);
+        self.ports.entry(sample.subject.clone()).or_default().add(&Readings::of_host(sample), 0.0);
     }
 
-    /// Returns the sample with the ports' sums added. Those count from the
+    /// Returns the sample's readings with the ports' sums added. Those count from the
     /// attempt's start, so that one port's reset cannot make them fall.
-    pub fn sample(&mut self, mut sample: Sample, at_s: f64) -> Sample {
+    pub fn sample(&mut self, sample: &Sample, at_s: f64) -> Readings {
+        let mut readings = Readings::of_host(sample);
         for metric in [RdmaRxBytes, RdmaTxBytes, RdmaErrors, RdmaLinkDowns] {
             let ports = self.ports.values().filter(|port| port.has(metric));
             let sum = ports.map(|port| port.get(metric, Rise).unwrap_or(0.0)).reduce(|a, b| a + b);
-            sum.into_iter().for_each(|sum| sample.add(metric, sum as i64));
+            sum.into_iter().for_each(|sum| readings.set(metric, sum as i64));
         }
-        let kills = |tallies: &Tallies| tallies.get(HostOomKills, Rise).unwrap_or(0.0);
+        let kills = |tallies: &HostTallies| tallies.get(HostOomKills, Rise).unwrap_or(0.0);
         let kills_before = kills(&self.tallies);
-        self.tallies.add(&sample, 0.0);
+        self.tallies.add(&readings, 0.0);
         if kills(&self.tallies) > kills_before {
             self.last_oom_kill_s = Some(at_s);
         }
-        sample
+        readings
     }
 
     pub fn result(

@@ -41,6 +41,13 @@ pub struct Outline {
     pub received_s: f64,
 }
 
+impl Outline {
+    /// Whether an agent has started or ended since, or silence has ended the run.
+    pub fn has_turned_since(&self, earlier: &Self) -> bool {
+        (self.edges, self.has_ended) != (earlier.edges, earlier.has_ended)
+    }
+}
+
 impl Fold {
     pub fn outline(&self, now: Now) -> Outline {
         let drained = self.is_waiting().then(|| self.clone().drain(&mut |_| {}));
@@ -261,6 +268,12 @@ fn attempt_results(
     results
 }
 
+#[derive(serde::Serialize)]
+struct Hardware<Gpus> {
+    hosts: Value,
+    gpus: Gpus,
+}
+
 fn config_files(state: &FoldState, in_order: &[&Attempt]) -> BTreeMap<String, Vec<u8>> {
     let file =
         |name: &str, content: Value| (format!("config/{name}.json"), pretty_json(&content).into_bytes());
@@ -295,9 +308,10 @@ fn config_files(state: &FoldState, in_order: &[&Attempt]) -> BTreeMap<String, Ve
             "memory_bytes": machine.and_then(|machine| machine.memory_bytes),
         })
     });
-    let hardware = json!({"hosts": hosts, "gpus": state.gpus.inventory()});
-    let mut files =
-        BTreeMap::from([file("command", commands), file("software", software), file("hardware", hardware)]);
+    // Not as a `Value`, which for thousands of GPUs would take more memory than their result.
+    let hardware = pretty_json(&Hardware { hosts, gpus: state.gpus.inventory() });
+    let mut files = BTreeMap::from([file("command", commands), file("software", software)]);
+    files.insert("config/hardware.json".into(), hardware.into_bytes());
     if in_order.iter().any(|attempt| attempt.source.pod.is_some()) {
         files.extend([file("pods", per_attempt(&|attempt| {
             let pod = attempt.source.pod.clone().unwrap_or_default();

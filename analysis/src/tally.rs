@@ -4,91 +4,121 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use trainmeter_model::text::tidy;
 use trainmeter_model::{Aggregate, columns};
-use trainmeter_proto::{Metric, Sample};
+use trainmeter_proto::Metric;
+use trainmeter_proto::samples::{Readings, place, places};
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Tallies(Vec<(Metric, Tally)>);
+pub type GpuTallies = Tallies<{ columns::counters(&columns::GPU) }>;
+pub type HostTallies = Tallies<{ columns::counters(&columns::HOST) }>;
 
+/// `COUNTERS` has a bit at the place of each counter.
 #[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Tallies<const COUNTERS: u64> {
+    /// A bit at the place of each metric that has been read. Both lists are in the order of the places.
+    known: u64,
+    tallies: Vec<Tally>,
+    rises: Vec<Rise>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
 struct Tally {
     weighted_sum: f64,
     weight_s: f64,
     min: i64,
     max: i64,
     last: i64,
-    is_counter: bool,
-    /// Whether the next reading continues `last`, and whether one has.
-    chained: bool,
-    has_rise: bool,
-    rise: i64,
-    /// The reading before `last`, and what `last` added to the rise.
+}
+
+/// What a counter has gained.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Rise {
+    /// Whether the next reading continues the last, and whether one has.
+    is_chained: bool,
+    has_risen: bool,
+    total: i64,
+    /// The reading before the last, and what the last added to the total.
     before_last: (i64, i64),
 }
 
-impl Tallies {
-    /// `weight_s` is the time that the readings stand for.
-    pub fn add(&mut self, sample: &Sample, weight_s: f64) {
-        for (position, (metric, value)) in sample.readings().enumerate() {
-            // Samples nearly always list their metrics in the same order.
-            let in_place = self.0.get(position).is_some_and(|(known, _)| *known == metric);
-            let index = in_place
-                .then_some(position)
-                .or_else(|| self.0.iter().position(|(known, _)| *known == metric));
-            let index = index.unwrap_or_else(|| {
-                let (min, max) = (value, value);
-                self.0.reserve_exact(sample.metrics.len().saturating_sub(position));
-                self.0.push((
-                    metric,
-                    Tally {
-                        min,
-                        max,
-                        is_counter: columns::of(metric).name.ends_with("_total"),
-                        ..Tally::default()
-                    },
-                ));
-                self.0.len() - 1
-            });
-            let tally = &mut self.0[index].1;
-            if tally.is_counter && tally.chained {
-                let rise = if value >= tally.last { value.saturating_sub(tally.last) } else { value };
-                // A counter's reading that is out of order with both its neighbours was garbage, and no reset.
-                let (before, last_rise) = tally.before_last;
-                let was_garbage = tally.has_rise
-                    && value >= before
-                    && (tally.last < before || (tally.last > value && (before > 0 || tally.last >= 1 << 16)));
-                let rise = if was_garbage { (value - before).saturating_sub(last_rise) } else { rise };
-                (tally.rise, tally.has_rise) = (tally.rise.saturating_add(rise), true);
-                tally.before_last = if was_garbage { (value, 0) } else { (tally.last, rise) };
-            }
-            tally.weighted_sum += value as f64 * weight_s;
-            tally.weight_s += weight_s;
-            (tally.min, tally.max) = (tally.min.min(value), tally.max.max(value));
-            (tally.last, tally.chained) = (value, true);
+impl Rise {
+    fn add(&mut self, last: i64, value: i64) {
+        if !std::mem::replace(&mut self.is_chained, true) {
+            return;
         }
+        let rise = if value >= last { value.saturating_sub(last) } else { value };
+        // A reading that is out of order with both its neighbours was garbage, and no reset.
+        let (before, last_rise) = self.before_last;
+        let was_garbage = self.has_risen
+            && value >= before
+            && (last < before || (last > value && (before > 0 || last >= 1 << 16)));
+        let rise = if was_garbage { value.saturating_sub(before).saturating_sub(last_rise) } else { rise };
+        (self.total, self.has_risen) = (self.total.saturating_add(rise), true);
+        self.before_last = if was_garbage { (value, 0) } else { (last, rise) };
+    }
+}
+
+/// How many of the bits are below that place.
+fn index(bits: u64, place: usize) -> usize {
+    (bits & ((1 << place) - 1)).count_ones() as usize
+}
+
+impl<const COUNTERS: u64> Tallies<COUNTERS> {
+    /// `weight_s` is the time that the readings stand for.
+    pub fn add(&mut self, readings: &Readings, weight_s: f64) {
+        if readings.present & !self.known != 0 {
+            self.make_room(readings);
+        }
+        let mut rises = self.rises.iter_mut();
+        for (place, tally) in places(self.known).zip(&mut self.tallies) {
+            let rise = if COUNTERS >> place & 1 == 1 { rises.next() } else { None };
+            if readings.present >> place & 1 == 1 {
+                let value = readings.values[place];
+                rise.into_iter().for_each(|rise| rise.add(tally.last, value));
+                tally.weighted_sum += value as f64 * weight_s;
+                tally.weight_s += weight_s;
+                (tally.min, tally.max, tally.last) = (tally.min.min(value), tally.max.max(value), value);
+            }
+        }
+    }
+
+    #[cold]
+    fn make_room(&mut self, readings: &Readings) {
+        let new = readings.present & !self.known;
+        self.known |= new;
+        self.tallies.reserve_exact(new.count_ones() as usize);
+        self.rises.reserve_exact((new & COUNTERS).count_ones() as usize);
+        for place in places(new) {
+            let tally = Tally { weighted_sum: 0.0, weight_s: 0.0, min: i64::MAX, max: i64::MIN, last: 0 };
+            self.tallies.insert(index(self.known, place), tally);
+        }
+        places(new & COUNTERS)
+            .for_each(|place| self.rises.insert(index(self.known & COUNTERS, place), Rise::default()));
     }
 
     /// What counters gain before the next sample is not this run's.
     pub fn unchain(&mut self) {
-        self.0.iter_mut().for_each(|(_, tally)| tally.chained = false);
+        self.rises.iter_mut().for_each(|rise| rise.is_chained = false);
     }
 
     pub fn has(&self, metric: Metric) -> bool {
-        self.0.iter().any(|(known, _)| *known == metric)
+        self.known >> place(metric) & 1 == 1
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.known == 0
     }
 
     /// The figure, in the unit of the metric's column.
     pub fn get(&self, metric: Metric, how: Aggregate) -> Option<f64> {
-        let (_, tally) = self.0.iter().find(|(known, _)| *known == metric)?;
+        let tally = self.has(metric).then(|| &self.tallies[index(self.known, place(metric))])?;
         let raw = match how {
             Aggregate::Mean => (tally.weight_s > 0.0).then(|| tally.weighted_sum / tally.weight_s)?,
             Aggregate::Min => tally.min as f64,
             Aggregate::Max => tally.max as f64,
             Aggregate::Last => tally.last as f64,
-            Aggregate::Rise => tally.has_rise.then_some(tally.rise)? as f64,
+            Aggregate::Rise => {
+                let rise = self.rises.get(index(self.known & COUNTERS, place(metric)))?;
+                rise.has_risen.then_some(rise.total)? as f64
+            }
         };
         Some(raw / columns::of(metric).divisor)
     }
@@ -108,11 +138,11 @@ mod tests {
 
     #[test]
     fn means_weigh_time_and_a_reset_counter_grows_from_zero() {
-        let mut tallies = Tallies::default();
+        let mut tallies = GpuTallies::default();
         for (weight_s, utilization, errors) in [(0.0, 0, 50), (3.0, 100, 53), (1.0, 20, 2)] {
-            let mut sample = Sample::default();
-            sample.add(Metric::GpuUtilizationPct, utilization);
-            sample.add(Metric::GpuEccCorrected, errors);
+            let mut sample = Readings::default();
+            sample.set(Metric::GpuUtilizationPct, utilization);
+            sample.set(Metric::GpuEccCorrected, errors);
             tallies.add(&sample, weight_s);
         }
         assert_eq!(tallies.get(Metric::GpuUtilizationPct, Aggregate::Mean), Some(80.0));
@@ -123,10 +153,10 @@ mod tests {
     #[test]
     fn one_garbage_reading_of_a_counter_adds_nothing() {
         for readings in [[50, 51, 0, 52], [50, 51, 1 << 40, 52], [0, 1 << 30, 0, 2]] {
-            let mut tallies = Tallies::default();
+            let mut tallies = GpuTallies::default();
             for errors in readings {
-                let mut sample = Sample::default();
-                sample.add(Metric::GpuEccCorrected, errors);
+                let mut sample = Readings::default();
+                sample.set(Metric::GpuEccCorrected, errors);
                 tallies.add(&sample, 1.0);
             }
             assert_eq!(tallies.get(Metric::GpuEccCorrected, Aggregate::Rise), Some(2.0), "{readings:?}");

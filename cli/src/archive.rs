@@ -168,7 +168,7 @@ impl Verify {
     pub async fn run(self) -> Result<()> {
         let store = self.store.for_reading().await?;
         let ids =
-            if self.ids.is_empty() { result_file::run_folders(&store).await? } else { self.ids.clone() };
+            if self.ids.is_empty() { result_file::run_folders(&store, &[]).await? } else { self.ids.clone() };
         let (bar, mut verdicts) = (progress_bar(&store, &ids).await?, Vec::new());
         for id in &ids {
             let failed = |what| Verification {

@@ -1,6 +1,7 @@
 //! The name and unit under which each raw metric is published.
 
 use trainmeter_proto::Metric::{self, *};
+use trainmeter_proto::samples::place;
 
 pub struct Column {
     pub metric: Metric,
@@ -80,6 +81,17 @@ pub const HOST: [Column; 21] = [
     whole(RdmaLinkDowns, "rdma_link_downs_total"),
 ];
 
+/// A bit at the place of each counter.
+pub const fn counters(mut columns: &[Column]) -> u64 {
+    let mut bits = 0;
+    while let [column, rest @ ..] = columns {
+        let is_counter = matches!(column.name.as_bytes(), [.., b'_', b't', b'o', b't', b'a', b'l']);
+        (bits, columns) = (bits | (is_counter as u64) << place(column.metric), rest);
+    }
+    bits
+}
+
+#[inline]
 pub fn of(metric: Metric) -> &'static Column {
     // `GPU` is in the order of the metrics' numbers, so the search usually ends at once.
     let mut columns = GPU.get((metric as usize).wrapping_sub(1)).into_iter().chain(&HOST);
@@ -95,5 +107,10 @@ mod tests {
         let metrics = Vec::from_iter((1..1000).filter_map(|number| Metric::try_from(number).ok()));
         assert_eq!(metrics.len(), GPU.len() + HOST.len());
         assert!(metrics.into_iter().all(|metric| of(metric).metric == metric));
+        for columns in [&GPU[..], &HOST] {
+            let places =
+                std::collections::BTreeSet::from_iter(columns.iter().map(|column| place(column.metric)));
+            assert_eq!(places.len(), columns.len());
+        }
     }
 }

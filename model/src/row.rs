@@ -1,7 +1,8 @@
 //! The rows of a run's tables, as a fold passes them on.
 
 use crate::Member;
-use trainmeter_proto::{RankTimes, Sample, Step};
+use trainmeter_proto::samples::Readings;
+use trainmeter_proto::{RankTimes, Step};
 
 /// One row of one of the run's tables.
 pub struct Row<'a> {
@@ -13,8 +14,13 @@ pub struct Row<'a> {
 }
 
 pub enum RowData<'a> {
-    Gpu(&'a Sample),
-    Host(&'a Sample),
+    /// A GPU has the same `number` in all rows of a fold.
+    Gpu {
+        number: usize,
+        uuid: &'a str,
+        readings: &'a Readings,
+    },
+    Host(&'a Readings),
     Step(&'a StepRow),
     Rank(&'a RankTimes),
 }

@@ -12,7 +12,7 @@ pub fn pretty_json(value: &impl Serialize) -> String {
 /// JSON allows some characters unescaped that would steer a terminal.
 pub fn escape_unprintable(json: String) -> String {
     let is_raw = |character: char| character > '~' && is_unprintable(character);
-    if !json.contains(is_raw) {
+    if (json.is_ascii() && !json.contains('\x7f')) || !json.contains(is_raw) {
         return json;
     }
     json.chars().map(|c| if is_raw(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }).collect()

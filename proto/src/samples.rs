@@ -1,7 +1,7 @@
 //! Short cuts for samples, which are nearly all that a collector receives.
 
-use crate::varint::{self, take_shortest, unzigzag};
-use crate::{Kind, Record, Sample};
+use crate::varint::{take_shortest, unzigzag};
+use crate::{Metric, Record, Sample};
 
 /// The keys of `gpu_sample`, `host_sample` and `rdma_sample` in a payload.
 const SAMPLES: [u8; 3] = [9 << 3 | 2, 10 << 3 | 2, 11 << 3 | 2];
@@ -34,43 +34,97 @@ pub fn take_apart(mut payload: &[u8]) -> Option<(&[u8], &[u8])> {
     }
 }
 
-fn read_usual(payload: &[u8], sample: &mut Sample) -> Option<()> {
-    let (mut opening, mut values) = take_apart(payload).filter(|_| payload[0] == SAMPLES[0])?;
-    let ((SUBJECT, subject), (METRICS, metrics), []) =
-        (take_field(&mut opening)?, take_field(&mut opening)?, opening)
-    else {
-        return None;
-    };
-    // Each metric's number is then one byte.
-    let count = varint::count(values).filter(|_| metrics.is_ascii())?;
-    std::str::from_utf8(subject).ok()?.clone_into(&mut sample.subject);
-    sample.metrics.clear();
-    sample.metrics.extend(metrics.iter().map(|&metric| i32::from(metric)));
-    sample.values.clear();
-    sample.values.extend((0..count).map(|_| unzigzag(varint::take(&mut values))));
-    Some(())
+/// A sample's values, each at the place that its metric's number gives it. A GPU's and a host's share the places.
+#[derive(Clone)]
+pub struct Readings {
+    /// A bit for each place that has a value.
+    pub present: u64,
+    pub values: [i64; PLACES],
+}
+
+pub const PLACES: usize = 64;
+
+pub const fn place(metric: Metric) -> usize {
+    metric as usize % PLACES
+}
+
+/// The places of the bits that are set, from the lowest.
+#[inline]
+pub fn places(mut bits: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let place = (bits != 0).then(|| bits.trailing_zeros() as usize % PLACES);
+        bits &= bits.wrapping_sub(1);
+        place
+    })
+}
+
+impl Default for Readings {
+    fn default() -> Self {
+        Self { present: 0, values: [0; PLACES] }
+    }
+}
+
+impl Readings {
+    pub fn of_gpu(sample: &Sample) -> Self {
+        Self::of(sample, |metric| (metric as usize) < PLACES)
+    }
+
+    pub fn of_host(sample: &Sample) -> Self {
+        Self::of(sample, |metric| metric as usize / PLACES == 1)
+    }
+
+    fn of(sample: &Sample, belongs: impl Fn(Metric) -> bool) -> Self {
+        let mut readings = Self::default();
+        for (metric, value) in sample.readings().filter(|&(metric, _)| belongs(metric)) {
+            readings.set(metric, readings.get(metric).unwrap_or(value));
+        }
+        readings
+    }
+
+    #[inline]
+    pub fn get(&self, metric: Metric) -> Option<i64> {
+        (self.present >> place(metric) & 1 == 1).then_some(self.values[place(metric)])
+    }
+
+    pub fn set(&mut self, metric: Metric, value: i64) {
+        (self.present, self.values[place(metric)]) = (self.present | 1 << place(metric), value);
+    }
 }
 
 impl Record {
-    /// As [`Record::kind`]. A GPU's sample takes over the memory of `spare`.
-    pub fn kind_in(&self, spare: &mut Sample) -> Option<Kind> {
-        match read_usual(&self.payload, spare) {
-            Some(()) => Some(Kind::GpuSample(std::mem::take(spare))),
-            None => self.kind(),
+    /// If it is a GPU's sample as agents write them, reads it and returns the GPU's UUID. For any other
+    /// record, [`Record::kind`] is needed.
+    #[inline]
+    pub fn read_gpu_sample(&self, readings: &mut Readings) -> Option<&str> {
+        let (mut opening, mut values) =
+            take_apart(&self.payload).filter(|_| self.payload[0] == SAMPLES[0])?;
+        let ((SUBJECT, subject), (METRICS, metrics), []) =
+            (take_field(&mut opening)?, take_field(&mut opening)?, opening)
+        else {
+            return None;
+        };
+        let mut present = 0_u64;
+        for &metric in metrics {
+            *readings.values.get_mut(usize::from(metric))? = unzigzag(take_shortest(&mut values)?);
+            present |= 1 << metric;
         }
+        readings.present = present;
+        let is_usual = values.is_empty() && present.count_ones() as usize == metrics.len();
+        str::from_utf8(subject).ok().filter(|_| is_usual)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Kind;
 
     #[test]
     fn the_short_cut_reads_any_payload_as_prost_does() {
-        let (mut rng, mut spare, mut usual) = (fastrand::Rng::with_seed(1), Sample::default(), 0);
+        let (mut rng, mut readings, mut usual) = (fastrand::Rng::with_seed(1), Readings::default(), 0);
         for _ in 0..20_000 {
             let values = Vec::from_iter((0..rng.usize(..9)).map(|_| rng.i64(..) >> rng.u32(..64)));
-            let metrics = values.iter().map(|_| rng.i32(..) >> rng.u32(23..32) & 0xff).collect();
+            let metrics = values.iter().map(|_| rng.i32(..) >> rng.u32(23..32) & 0x4f).collect();
             let mut payload =
                 Kind::GpuSample(Sample { subject: "é".repeat(rng.usize(..70)), metrics, values })
                     .into_payload_bytes();
@@ -78,10 +132,15 @@ mod tests {
                 let at = rng.usize(..payload.len());
                 payload[at] = *rng.choice(&[0, 0x80, VALUES, rng.clone().u8(..)]).unwrap();
             }
-            usual += usize::from(read_usual(&payload, &mut spare).is_some());
             let record = Record { payload: payload.into(), ..Record::default() };
-            assert_eq!(record.kind_in(&mut spare), record.kind());
+            let Some(uuid) = record.read_gpu_sample(&mut readings) else { continue };
+            let Some(Kind::GpuSample(sample)) = record.kind() else { panic!("{record:?}") };
+            assert_eq!(uuid, sample.subject);
+            for metric in (0..PLACES as i32).filter_map(|number| Metric::try_from(number).ok()) {
+                assert_eq!(readings.get(metric), Readings::of_gpu(&sample).get(metric));
+            }
+            usual += 1;
         }
-        assert!(usual > 1000, "{usual}");
+        assert!(usual > 500, "{usual}");
     }
 }

@@ -50,6 +50,13 @@ pub fn count(bytes: &[u8]) -> Option<usize> {
 /// Unless it is cut short, too long or has needless bytes.
 #[inline]
 pub fn take_shortest(bytes: &mut &[u8]) -> Option<u64> {
-    let length = bytes.iter().position(|&byte| byte < 0x80)? + 1;
-    count(&bytes[..length]).map(|_| take(bytes))
+    let (mut value, mut shift) = (0, 0);
+    loop {
+        let &byte = bytes.split_off_first()?;
+        value |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return (shift == 0 || (byte > 0 && (shift < 63 || byte == 1))).then_some(value);
+        }
+        shift = Some(shift + 7).filter(|&shift| shift < 64)?;
+    }
 }

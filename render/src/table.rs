@@ -1,8 +1,7 @@
 //! Tables for a terminal.
 
-use std::borrow::Cow;
-
 use crate::summary;
+use std::borrow::Cow;
 use trainmeter_model::{FindingKind, RunSummary, text};
 use trainmeter_proto::text::printable;
 
@@ -27,12 +26,12 @@ pub fn aligned<Row: IntoIterator<Item = (impl AsRef<str>, Option<String>)>>(
     let widths = Vec::from_iter(
         columns.iter().map(|column| column.iter().map(|cell| cell.chars().count()).max().unwrap_or(0)),
     );
-    let mut text = String::new();
+    let (mut text, blanks) = (String::new(), " ".repeat(widths.iter().max().map_or(0, |widest| widest + 2)));
     for row in 0..columns.first().map_or(0, Vec::len) {
         for (column, width) in columns.iter().zip(&widths) {
             let cell = column.get(row).map_or("-", |cell| cell);
             text.push_str(cell);
-            text.extend(std::iter::repeat_n(' ', (width + 2).saturating_sub(cell.chars().count())));
+            text.push_str(&blanks[..(width + 2).saturating_sub(cell.chars().count())]);
         }
         text.truncate(text.trim_end_matches(' ').len());
         text.push('\n');

@@ -98,7 +98,7 @@ pub async fn show(store: &Store, id: &str, lease: Lease) -> Result<RunResult> {
             bail!("{} was not written by trainmeter", store.locate(&format!("{id}/{}", layout::RESULT)))
         }
         Lookup::Nothing => {
-            let mut alike = run_folders(store).await?;
+            let mut alike = run_folders(store, &[]).await?;
             alike.retain(|folder| folder.starts_with(id) && folder != id);
             match alike.last() {
                 Some(latest) => bail!("there is no run {id} in {store}; did you mean {latest}?"),

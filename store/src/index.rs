@@ -4,7 +4,7 @@
 //! Each entry has the stamp that its result had when it was read. Stamps come from a listing, so an
 //! entry that is out of date, as after two replicas wrote the index at once, is seen to be so.
 
-use crate::backend::{Store, layout};
+use crate::backend::{LANDMARKS_APART, Store, layout};
 use crate::result_file::{self, Stored};
 use anyhow::Result;
 use bytes::Bytes;
@@ -15,6 +15,7 @@ use trainmeter_model::{RunSummary, Status};
 
 const RUNS_HELD: usize = 1024;
 const READS_AT_ONCE: usize = 32;
+const BUFFER_BYTES: usize = 128 << 10;
 const PARSERS: usize = 4;
 /// A reader writes the index only if it has had to read more results than this.
 const MOST_MISSES_OF_A_READER: usize = 100;
@@ -23,6 +24,9 @@ const MOST_MISSES_OF_A_READER: usize = 100;
 struct IndexLine<Summary> {
     id: String,
     stamp: String,
+    /// If there is a result beside the usual one, its stamp.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    beside: String,
     /// None for a result that is not ours.
     #[serde(rename = "brief")]
     summary: Option<Summary>,
@@ -55,18 +59,30 @@ fn parse(text: String, name: Option<&str>) -> Option<Entry> {
 }
 
 /// Up to the first damage.
+fn lines(file: Bytes) -> impl Iterator<Item = String> + Send {
+    let decoder = zstd::Decoder::with_buffer(Cursor::new(file));
+    decoder
+        .into_iter()
+        .flat_map(|json| BufReader::with_capacity(BUFFER_BYTES, json).lines())
+        .map_while(Result::ok)
+}
+
+fn landmarks(file: Bytes) -> Vec<String> {
+    let lines = lines(file).step_by(LANDMARKS_APART).skip(1);
+    let mut ids = Vec::from_iter(lines.filter_map(|text| Some(parse(text, None)?.parsed.id)));
+    ids.sort();
+    ids
+}
+
 fn entries(file: Bytes, name: Option<&str>) -> impl Stream<Item = Entry> + Send + use<> {
     let name = name.map(|name| format!(r#""name":{}"#, serde_json::Value::from(name)));
-    let lines = zstd::Decoder::with_buffer(Cursor::new(file))
-        .into_iter()
-        .flat_map(|json| BufReader::new(json).lines());
     let parse_all = move |lines: Vec<String>| {
         let name = name.clone();
         tokio::task::spawn_blocking(move || {
             Vec::from_iter(lines.into_iter().filter_map(|text| parse(text, name.as_deref())))
         })
     };
-    let parts = stream::iter(lines.map_while(Result::ok)).chunks(RUNS_HELD).map(parse_all).buffered(PARSERS);
+    let parts = stream::iter(lines(file)).chunks(RUNS_HELD).map(parse_all).buffered(PARSERS);
     parts.flat_map(|entries| stream::iter(entries.unwrap_or_default()))
 }
 
@@ -88,66 +104,94 @@ pub async fn read(
     name: Option<&str>,
     mut visit: impl FnMut(&str, Written) -> Result<()> + Send,
 ) -> Result<()> {
-    let folders = result_file::run_folders(store).await?;
+    let file = store.get(layout::INDEX).await.ok().flatten().unwrap_or_default();
+    let landmarks = if store.is_bucket() { landmarks(file.clone()) } else { Vec::new() };
+    let folders = result_file::run_folders(store, &landmarks).await?;
     let open = store.files(layout::OPEN_RUNS).await?;
     let stamps = store.stamps(&folders).await?;
-    let file = store.get(layout::INDEX).await.ok().flatten().unwrap_or_default();
     let is_open = |id: &String| open.binary_search(id).is_ok();
     // By a folder's place: whether the index has a line for it that is still true.
     let (mut is_known, mut new_lines) = (vec![false; folders.len()], Vec::new());
     let (mut known, mut has_stale_lines) = (std::pin::pin!(entries(file.clone(), name)), false);
-    let mut place = 0;
-    while let Some(Entry { parsed: IndexLine { id, stamp, summary }, .. }) = known.next().await {
-        place += folders[place..].iter().take_while(|folder| **folder < id).count();
-        if folders.get(place) != Some(&id) || stamps[place] != stamp || is_open(&id) || is_known[place] {
+    let mut accept = |place: usize, summary: Option<Option<Box<RunSummary>>>| match (
+        std::mem::replace(&mut is_known[place], true),
+        summary,
+    ) {
+        (false, Some(Some(summary))) => visit(&folders[place], Written::Ours(summary, false)),
+        (false, None) => visit(&folders[place], Written::Foreign),
+        _ => Ok(()),
+    };
+    // Few runs have a foreign result, so ours is looked for beside those only.
+    let (mut place, mut foreign) = (0, Vec::new());
+    while let Some(Entry { parsed: line, .. }) = known.next().await {
+        place += folders[place..].iter().take_while(|folder| **folder < line.id).count();
+        if folders.get(place) != Some(&line.id) || stamps[place] != line.stamp || is_open(&line.id) {
             has_stale_lines = true;
-            continue;
-        }
-        is_known[place] = true;
-        match summary {
-            Some(Some(summary)) => visit(&id, Written::Ours(summary, false))?,
-            Some(None) => {}
-            None => visit(&id, Written::Foreign)?,
+        } else if line.summary.is_none() || !line.beside.is_empty() {
+            foreign.push((place, line));
+        } else {
+            accept(place, line.summary)?;
         }
     }
+    let besides =
+        store.stamps_beside(&Vec::from_iter(foreign.iter().map(|(_, line)| line.id.clone()))).await?;
+    for ((place, line), beside) in foreign.into_iter().zip(besides) {
+        if line.beside == beside { accept(place, line.summary)? } else { has_stale_lines = true }
+    }
     let unknown = Vec::from_iter((0..folders.len()).filter(|&place| !is_known[place]));
+    let mut besides = store
+        .stamps_beside(&Vec::from_iter(unknown.iter().map(|&place| folders[place].clone())))
+        .await?
+        .into_iter();
     let (folders, is_open) = (&folders, &is_open);
     let look_up = |place: usize| async move {
         (place, look_up(store, &folders[place], is_open(&folders[place])).await)
     };
     let mut found = stream::iter(unknown).map(look_up).buffered(READS_AT_ONCE);
     while let Some((place, written)) = found.next().await {
+        let beside = besides.next().unwrap_or_default();
         let settled = match &written {
             Written::Ours(summary, _) if summary.status != Status::Running => Some(Some(&**summary)),
             Written::Foreign => Some(None),
             _ => None,
         };
         if let Some(summary) = settled {
-            let line = IndexLine { id: folders[place].clone(), stamp: stamps[place].clone(), summary };
+            let line =
+                IndexLine { id: folders[place].clone(), stamp: stamps[place].clone(), beside, summary };
             new_lines.push((place, serde_json::to_string(&line)?));
         }
         visit(&folders[place], written)?;
     }
     if new_lines.len() > MOST_MISSES_OF_A_READER || (is_writer && (has_stale_lines || !new_lines.is_empty()))
     {
-        let (mut renewed, mut new_lines) =
-            (zstd::Encoder::new(Vec::new(), 1)?, new_lines.into_iter().peekable());
-        // No run has an empty name, so no summary is parsed.
-        let mut old = std::pin::pin!(entries(file, Some("")));
-        while let Some(Entry { text, parsed }) = old.next().await {
-            let Some(place) = folders.binary_search(&parsed.id).ok().filter(|&place| is_known[place]) else {
-                continue;
-            };
-            while let Some((_, line)) = new_lines.next_if(|(new, _)| *new < place) {
-                writeln!(renewed, "{line}")?;
-            }
-            writeln!(renewed, "{text}")?;
-        }
-        new_lines.try_for_each(|(_, line)| writeln!(renewed, "{line}"))?;
+        let place_of = |id: &String| folders.binary_search(id).ok().filter(|&place| is_known[place]);
+        let renewed = renewed(file, place_of, new_lines).await?;
         // The index is only a cache, so a failure to write it is no error.
-        let _ = store.put(layout::INDEX, renewed.finish()?.into()).await;
+        let _ = store.put(layout::INDEX, renewed.into()).await;
     }
     Ok(())
+}
+
+/// The old lines that still have a place, with the new ones among them.
+async fn renewed(
+    file: Bytes,
+    place_of: impl Fn(&String) -> Option<usize>,
+    new_lines: Vec<(usize, String)>,
+) -> Result<Vec<u8>> {
+    let (mut renewed, mut new_lines) = (zstd::Encoder::new(Vec::new(), 1)?, new_lines.into_iter().peekable());
+    // No run has an empty name, so no summary is parsed.
+    let mut old = std::pin::pin!(entries(file, Some("")));
+    while let Some(Entry { text, parsed }) = old.next().await {
+        let Some(place) = place_of(&parsed.id) else {
+            continue;
+        };
+        while let Some((_, line)) = new_lines.next_if(|(new, _)| *new < place) {
+            writeln!(renewed, "{line}")?;
+        }
+        writeln!(renewed, "{text}")?;
+    }
+    new_lines.try_for_each(|(_, line)| writeln!(renewed, "{line}"))?;
+    Ok(renewed.finish()?)
 }
 
 /// Visits the runs whose written results say that they have ended, without looking at any records.

@@ -60,8 +60,9 @@ pub async fn stored(store: &Store, id: &str) -> Result<Option<Stored>> {
     })
 }
 
-pub async fn run_folders(store: &Store) -> Result<Vec<String>> {
-    let mut folders = store.folders_in("").await.with_context(|| format!("cannot read the store {store}"))?;
+pub async fn run_folders(store: &Store, landmarks: &[String]) -> Result<Vec<String>> {
+    let mut folders =
+        store.folders_in("", landmarks).await.with_context(|| format!("cannot read the store {store}"))?;
     folders.retain(|folder| names::check_run_id(folder).is_ok());
     Ok(folders)
 }

@@ -26,6 +26,11 @@ pub enum Since {
 impl Since {
     pub const START: Self = Self::Time(0.0);
 
+    /// What must be listed to find the segments that follow these.
+    pub fn after(known: &Listing, margin_s: f64) -> Self {
+        Self::Time((known.settled_unix_s() - margin_s).max(0.0))
+    }
+
     pub fn covers(self, name: &str) -> bool {
         matches!(self, Self::Time(unix_s) if records::written_unix_s(name) >= unix_s)
     }

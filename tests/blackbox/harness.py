@@ -14,6 +14,7 @@ import tempfile
 import textwrap
 import time
 import unittest
+import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -98,6 +99,11 @@ def certificate(folder, name):
     for arguments in (authority, signed):
         subprocess.run([*new, *arguments], check=True, capture_output=True)
     return ca, leaf, key
+
+
+def get(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+        return response.read()
 
 
 def wait_for(condition, what):

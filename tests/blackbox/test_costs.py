@@ -2,19 +2,13 @@
 
 import json
 import time
-import urllib.request
 
 import minio
 from backends import InBucket, InDirectory
-from harness import AGENT, BINARIES, TRAINMETER, Case, readers, wait_for
+from harness import AGENT, BINARIES, TRAINMETER, Case, get, readers, wait_for
 from proxy import Proxy
 
 LOAD = BINARIES / "trainmeter-load"
-
-
-def get(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
-        return response.read()
 
 
 class Suite:

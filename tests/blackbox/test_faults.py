@@ -1,7 +1,7 @@
 """Whatever breaks on our side, the job runs to its end and one warning says what is missing."""
 
-import json
 import datetime
+import json
 import os
 import re
 import signal
@@ -101,7 +101,7 @@ class Faults(Case):
         self.assertEqual([gap["reason"] for gap in result["completeness"]["gaps"]], ["the recorder was restarted"])
 
     def test_a_killed_recorders_gap_reaches_back_to_the_first_thing_that_it_had_not_read(self):
-        job = python("import time; input(); print('unread', flush=True); open('at', 'w').write(str(time.time())); input()")
+        job = python("import time; input(); print('unread'); open('at', 'w').write(str(time.time())); input()")
         process = self.start(TRAINMETER, "run", "--run-id", "it", "--", *job, stdin=subprocess.PIPE, bufsize=0)
         recorder = self.recorder_of(process)
         os.kill(recorder, signal.SIGSTOP)

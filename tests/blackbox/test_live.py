@@ -5,19 +5,13 @@ import os
 import re
 import shutil
 import signal
-import urllib.request
 
 import minio
-from harness import ROOT, TRAINMETER, Case, findings, stepping, tier, wait_for
+from harness import ROOT, TRAINMETER, Case, findings, get, stepping, tier, wait_for
 from proxy import Proxy
 from standin import gpus, uuid
 
 PROMTOOL = shutil.which("promtool")
-
-
-def get(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
-        return response.read()
 
 
 class Live(Case):
@@ -125,7 +119,7 @@ class Index(Case):
         bucket, proxy = minio.new_bucket(), Proxy(minio.endpoint())
         self.addCleanup(proxy.close)
         result = self.measure(stepping(5))
-        for number in range(300):
+        for number in range(1100):
             minio.request("PUT", f"{bucket}/run-{number}/result/result.json", json.dumps(result).encode())
         self.env |= {
             **minio.variables(),
@@ -137,8 +131,9 @@ class Index(Case):
             proxy.requests = 0
             return {run["id"]: run["status"] for run in json.loads(self.trainmeter("list", "--json").stdout)}
 
-        self.assertEqual((len(listed()), proxy.requests > 300), (300, True))
-        self.assertEqual((len(listed()), proxy.requests), (300, 4))
+        self.assertEqual((len(listed()), proxy.requests > 1100), (1100, True))
+        # The index, the open runs, and two stretches each of folders and of stamps.
+        self.assertEqual((len(listed()), proxy.requests), (1100, 6))
         self.trainmeter("run", "--run-id", "new", "--", "true")
         self.assertLess(proxy.requests, 100)
         stale = minio.request("GET", f"{bucket}/.trainmeter/index.v1.jsonl.zst")

@@ -1,8 +1,10 @@
 //! What a GPU can physically read. Drivers now and then answer with garbage, and one such value would spoil a
 //! mean or a peak.
 
+use trainmeter_model::columns;
 use trainmeter_proto::Gpu;
 use trainmeter_proto::Metric::{self, *};
+use trainmeter_proto::samples::{PLACES, Readings, place, places};
 
 /// No board draws this much.
 const MOST_POWER_MW: i64 = 5_000_000;
@@ -14,23 +16,15 @@ pub fn most_power_mw(gpu: &Gpu) -> i64 {
         .map_or(MOST_POWER_MW, |limit| (4 * i64::from(limit)).min(MOST_POWER_MW))
 }
 
-pub fn is_possible(metric: Metric, value: i64, gpu: &Gpu) -> bool {
-    let (least, most) = match metric {
+/// The least and the most on any board.
+const fn of_any_gpu(metric: Metric) -> (i64, i64) {
+    match metric {
         GpuUtilizationPct | GpuMemoryBusyPct => (0, 100),
         GpuSmActivePpm | GpuSmOccupancyPpm | GpuTensorActivePpm | GpuDramActivePpm => (0, 1_050_000),
         GpuTemperatureC | GpuMemoryTemperatureC => (1, 150),
-        GpuPowerMw => (1, most_power_mw(gpu)),
-        GpuPowerLimitMw => (1, MOST_POWER_MW),
-        GpuSmClockMhz => {
-            (0, gpu.sm_clock_max_mhz.filter(|&most| most > 0).map_or(10_000, |most| 2 * i64::from(most)))
-        }
+        GpuPowerMw | GpuPowerLimitMw => (1, MOST_POWER_MW),
         GpuMemoryClockMhz => (0, 50_000),
-        GpuMemoryUsedBytes => (
-            0,
-            gpu.memory_total_bytes
-                .filter(|&total| total > 0)
-                .map_or(1 << 44, |total| total.min(1 << 44) as i64),
-        ),
+        GpuMemoryUsedBytes => (0, 1 << 44),
         GpuPcieGeneration => (1, 10),
         GpuPcieWidth => (1, 32),
         GpuNvlinksUp => (0, 128),
@@ -41,8 +35,35 @@ pub fn is_possible(metric: Metric, value: i64, gpu: &Gpu) -> bool {
         | GpuEccUncorrected
         | GpuPcieReplays
         | GpuRemappedRowsCorrectable
-        | GpuRemappedRowsUncorrectable => (0, i64::from(u32::MAX) - 1),
+        | GpuRemappedRowsUncorrectable => (0, u32::MAX as i64 - 1),
         _ => (0, i64::MAX),
-    };
-    (least..=most).contains(&value)
+    }
+}
+
+/// By place. A metric that is newer than this program can have any value.
+const BOUNDS: [(i64, i64); PLACES] = {
+    let (mut bounds, mut rest) = ([(i64::MIN, i64::MAX); PLACES], columns::GPU.as_slice());
+    while let [column, others @ ..] = rest {
+        (bounds[place(column.metric)], rest) = (of_any_gpu(column.metric), others);
+    }
+    bounds
+};
+
+/// A bit at the place of each reading that this GPU cannot have.
+pub fn impossible(readings: &Readings, gpu: &Gpu) -> u64 {
+    let is_outside = |place: usize| !(BOUNDS[place].0..=BOUNDS[place].1).contains(&readings.values[place]);
+    let of_any = places(readings.present).fold(0, |bits, place| bits | u64::from(is_outside(place)) << place);
+    let own_limits = [
+        (GpuPowerMw, most_power_mw(gpu)),
+        (
+            GpuSmClockMhz,
+            gpu.sm_clock_max_mhz.filter(|&most| most > 0).map_or(10_000, |most| 2 * i64::from(most)),
+        ),
+        (
+            GpuMemoryUsedBytes,
+            gpu.memory_total_bytes.filter(|&total| total > 0).unwrap_or(u64::MAX).min(1 << 44) as i64,
+        ),
+    ];
+    let is_above = |(metric, most)| u64::from(readings.get(metric) > Some(most)) << place(metric);
+    own_limits.into_iter().map(is_above).fold(of_any, |bits, bit| bits | bit)
 }

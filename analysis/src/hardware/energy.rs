@@ -1,7 +1,8 @@
 //! A GPU's energy and busy time as curves, so that any window can be read off later.
 
 use serde::{Deserialize, Serialize};
-use trainmeter_proto::{Metric, Sample};
+use trainmeter_proto::Metric;
+use trainmeter_proto::samples::Readings;
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Point {
@@ -36,7 +37,14 @@ pub struct Curve {
 
 impl Curve {
     /// `longest_step_s` is how long one reading of power may stand for.
-    pub fn add(&mut self, sample: &Sample, at_s: f64, longest_step_s: f64, most_points: usize, most_w: f64) {
+    pub fn add(
+        &mut self,
+        sample: &Readings,
+        at_s: f64,
+        longest_step_s: f64,
+        most_points: usize,
+        most_w: f64,
+    ) {
         let last = self.points.last().copied().unwrap_or(Point { at_s, ..Point::default() });
         let elapsed_s = at_s - last.at_s;
         let power_w = sample.get(Metric::GpuPowerMw).map(|mw| mw as f64 / 1e3);
@@ -146,10 +154,10 @@ mod tests {
     fn curve(counter_j: impl IntoIterator<Item = Option<i64>>, with_power: bool) -> Curve {
         let mut curve = Curve::default();
         for (second, reading) in counter_j.into_iter().enumerate() {
-            let mut sample = Sample::default();
-            reading.into_iter().for_each(|joules| sample.add(Metric::GpuEnergyMj, joules * 1000));
+            let mut sample = Readings::default();
+            reading.into_iter().for_each(|joules| sample.set(Metric::GpuEnergyMj, joules * 1000));
             if with_power {
-                sample.add(Metric::GpuPowerMw, 100_000);
+                sample.set(Metric::GpuPowerMw, 100_000);
             }
             curve.add(&sample, second as f64, 3.0, 512, 1000.0);
         }

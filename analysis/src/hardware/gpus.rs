@@ -5,17 +5,16 @@ use super::energy::Curve;
 use super::history::{Fleet, History};
 use super::owners::Users;
 use crate::attempt::Attempt;
-use crate::tally::Tallies;
+use crate::tally::GpuTallies;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use std::collections::BTreeSet;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use trainmeter_model::text::tidy;
-use trainmeter_model::{GpuFigure, GpuNow, GpuResult, Member, Missing};
-use trainmeter_proto::GpuUse;
+use trainmeter_model::{Figures, GpuFigure, GpuNow, GpuResult, Member, Missing};
 use trainmeter_proto::Metric::*;
-use trainmeter_proto::{GpuInventory, Metric, Sample, Unavailable, Xid};
+use trainmeter_proto::samples::{Readings, places};
+use trainmeter_proto::{GpuInventory, GpuUse, Metric, Unavailable, Xid};
 
 /// How long one agent's silence is put down to its batches being on their way.
 const PATIENCE_S: f64 = 30.0;
@@ -34,10 +33,9 @@ pub struct Gpus {
     gpus: Vec<Arc<GpuState>>,
     indexes: HashMap<String, usize>,
     last_index: usize,
+    /// For each, the one that was named after it last time. An agent samples its GPUs in turn.
+    successors: Vec<usize>,
     absence: Option<String>,
-    /// The latest sample without its impossible readings. It is kept for its memory.
-    #[serde(skip)]
-    possible: Sample,
     pub fleet: Fleet,
     /// The node and the index of each GPU that had fallen off the bus before the job began.
     pub lost_before: BTreeSet<(String, u32)>,
@@ -56,7 +54,7 @@ pub struct GpuState {
     pub lost_s: Option<f64>,
     /// How many readings of each metric were impossible.
     impossible: BTreeMap<Metric, u32>,
-    tallies: Tallies,
+    tallies: GpuTallies,
     pub history: History,
     watches: Vec<GpuObserver>,
     reasons: BTreeMap<Metric, String>,
@@ -73,12 +71,28 @@ struct GpuObserver {
     curve: Curve,
 }
 
+/// A GPU in `config/hardware.json`.
+#[derive(Serialize)]
+pub struct Described<'a> {
+    uuid: &'a str,
+    name: &'a Option<String>,
+    node: &'a str,
+    #[serde(flatten)]
+    figures: Figures<GpuFigure>,
+}
+
 impl Gpus {
     fn index(&mut self, uuid: &str) -> usize {
-        // An agent samples its GPUs in turn.
-        let next = Some(self.last_index + 1)
-            .filter(|&next| self.gpus.get(next).is_some_and(|gpu| gpu.described.uuid == uuid));
-        self.last_index = next.or_else(|| self.indexes.get(uuid).copied()).unwrap_or_else(|| {
+        let is_it = |&index: &usize| self.gpus.get(index).is_some_and(|gpu| gpu.described.uuid == uuid);
+        let guess = self
+            .successors
+            .get(self.last_index)
+            .copied()
+            .into_iter()
+            .chain([self.last_index + 1])
+            .find(is_it);
+        let index = guess.or_else(|| self.indexes.get(uuid).copied()).unwrap_or_else(|| {
+            self.successors.push(0);
             self.indexes.insert(uuid.to_owned(), self.gpus.len());
             self.gpus.push(Arc::new(GpuState {
                 described: trainmeter_proto::Gpu { uuid: uuid.into(), ..Default::default() },
@@ -86,7 +100,8 @@ impl Gpus {
             }));
             self.gpus.len() - 1
         });
-        self.last_index
+        self.successors[std::mem::replace(&mut self.last_index, index)] = index;
+        index
     }
 
     fn named(&mut self, uuid: &str) -> &mut GpuState {
@@ -176,9 +191,16 @@ impl Gpus {
         }
     }
 
-    /// Returns whether the sample counts, which it does not while another agent watches that GPU.
-    pub fn sample(&mut self, sample: &Sample, at_s: f64, index: usize, attempts: &[Attempt]) -> bool {
-        let gpu_index = self.index(&sample.subject);
+    /// Returns the GPU's number if the sample counts, which it does not while another agent watches that GPU.
+    pub fn sample(
+        &mut self,
+        uuid: &str,
+        readings: &Readings,
+        at_s: f64,
+        index: usize,
+        attempts: &[Attempt],
+    ) -> Option<usize> {
+        let gpu_index = self.index(uuid);
         let most_points = (POINTS_OF_A_RUN / self.gpus.len()).clamp(FEWEST_POINTS, MOST_POINTS);
         let (gpu, attempt) = (Arc::make_mut(&mut self.gpus[gpu_index]), &attempts[index]);
         let concurrent = |watch: &GpuObserver| {
@@ -199,21 +221,18 @@ impl Gpus {
         let owner = &attempts[watch.attempt];
         let owner_is_gone = owner.exit.is_some() || elapsed_s > PATIENCE_S + owner.interval_s();
         if (!is_first && elapsed_s <= 0.0) || (watch.attempt != index && !owner_is_gone) {
-            return false;
+            return None;
         }
         watch.attempt = index;
         let longest_step_s = 3.0 * attempt.interval_s();
-        let mut sample = sample;
-        if !sample.readings().all(|(metric, value)| bounds::is_possible(metric, value, &gpu.described)) {
-            prost::Message::clear(&mut self.possible);
-            for (metric, value) in sample.readings() {
-                match bounds::is_possible(metric, value, &gpu.described) {
-                    true => self.possible.add(metric, value),
-                    false => *gpu.impossible.entry(metric).or_default() += 1,
-                }
-            }
-            sample = &self.possible;
-        }
+        let impossible = bounds::impossible(readings, &gpu.described);
+        let sample = if impossible == 0 {
+            readings
+        } else {
+            let metrics = places(impossible).filter_map(|place| Metric::try_from(place as i32).ok());
+            metrics.for_each(|metric| *gpu.impossible.entry(metric).or_default() += 1);
+            &Readings { present: readings.present & !impossible, ..*readings }
+        };
         watch.curve.add(
             sample,
             at_s,
@@ -225,7 +244,7 @@ impl Gpus {
         self.fleet.widen_to(attempt.interval_s());
         let fleet = Some(&mut self.fleet).filter(|_| !gpu.users.is_hidden());
         gpu.history.add(sample, at_s, elapsed_s.min(longest_step_s), fleet);
-        true
+        Some(gpu_index)
     }
 
     /// By node, and there in the job's order.
@@ -235,16 +254,15 @@ impl Gpus {
         gpus
     }
 
-    pub fn inventory(&self) -> Value {
-        let entry = |gpu: &GpuState| {
-            let names = [
-                ("uuid", json!(gpu.described.uuid)),
-                ("name", json!(gpu.described.name)),
-                ("node", json!(gpu.node)),
-            ];
-            Value::from_iter(names.into_iter().chain(gpu.inventory().map(|(key, value)| (key.into(), value))))
-        };
-        self.in_order().into_iter().map(entry).collect()
+    pub fn inventory(&self) -> Vec<Described<'_>> {
+        let gpus = self.in_order().into_iter();
+        gpus.map(|gpu| Described {
+            uuid: &gpu.described.uuid,
+            name: &gpu.described.name,
+            node: &gpu.node,
+            figures: gpu.inventory().collect(),
+        })
+        .collect()
     }
 
     pub fn results(&self, attempts: &[Attempt], run_last_s: f64, missing: &mut Missing) -> Vec<GpuResult> {

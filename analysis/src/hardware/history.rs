@@ -2,18 +2,18 @@
 
 use crate::buckets::{Buckets, Merge, Spread};
 use serde::{Deserialize, Serialize};
-use trainmeter_model::{OF_EACH, columns};
+use trainmeter_model::OF_EACH;
 use trainmeter_proto::Metric::{self, *};
-use trainmeter_proto::Sample;
+use trainmeter_proto::samples::Readings;
 
-/// What is charted, with its title.
-pub const CHARTED: [(Metric, &str); 6] = [
-    (GpuUtilizationPct, "Utilisation, %"),
-    (GpuSmClockMhz, "SM clock, MHz"),
-    (GpuPowerMw, "Power, W"),
-    (GpuTemperatureC, "Temperature, °C"),
-    (GpuTensorActivePpm, "Tensor activity, %"),
-    (GpuMemoryUsedBytes, "Memory used, GiB"),
+/// What is charted, with its title and what its readings are divided by.
+pub const CHARTED: [(Metric, &str, f64); 6] = [
+    (GpuUtilizationPct, "Utilisation, %", 1.0),
+    (GpuSmClockMhz, "SM clock, MHz", 1.0),
+    (GpuPowerMw, "Power, W", 1e3),
+    (GpuTemperatureC, "Temperature, °C", 1.0),
+    (GpuTensorActivePpm, "Tensor activity, %", 1e4),
+    (GpuMemoryUsedBytes, "Memory used, GiB", (1 << 30) as f64),
 ];
 const UTILIZATION: usize = 0;
 const CLOCK: usize = 1;
@@ -26,7 +26,7 @@ pub const BUSY_PCT: f64 = 30.0;
 const RECENCY: f64 = 0.1;
 
 /// A value for each of [`CHARTED`], in the unit of its title.
-pub type Readings = [Option<f64>; CHARTED.len()];
+pub type Charted = [Option<f64>; CHARTED.len()];
 pub type Fleet = Buckets<[Spread; CHARTED.len()], 512>;
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -52,7 +52,7 @@ pub struct History {
     buckets: Buckets<[Mean; OF_EACH], 64>,
     /// The first sample's time, utilisation and GiB used.
     pub first: Option<(f64, Option<f64>, Option<f64>)>,
-    pub latest: Readings,
+    pub latest: Charted,
     pub recent_utilization_pct: Option<f64>,
     /// For drivers that tell the reasons for a slowdown and not its duration.
     pub slowed_s: f64,
@@ -78,11 +78,9 @@ impl AtWork {
 
 impl History {
     /// `weight_s` is the time that the sample stands for.
-    pub fn add(&mut self, sample: &Sample, at_s: f64, weight_s: f64, fleet: Option<&mut Fleet>) {
-        let readings: Readings = CHARTED.map(|(metric, _)| {
-            let divisor =
-                if metric == GpuMemoryUsedBytes { f64::from(1 << 30) } else { columns::of(metric).divisor };
-            sample.get(metric).map(|value| value as f64 / divisor)
+    pub fn add(&mut self, sample: &Readings, at_s: f64, weight_s: f64, fleet: Option<&mut Fleet>) {
+        let readings: Charted = std::array::from_fn(|index| {
+            sample.get(CHARTED[index].0).map(|value| value as f64 / CHARTED[index].2)
         });
         if let Some(fleet) = fleet {
             fleet.add(

@@ -40,7 +40,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use track::Track;
-use trainmeter_model::{Row, RowData, RowSink, StepRow};
+use trainmeter_model::{RowData, RowSink, StepRow};
 use trainmeter_proto::fact::Value;
 use trainmeter_proto::{Collective, Declared, Fact, FactKind, Reported, Scope, Step, Unit};
 use trainmeter_proto::{Draw, Marker};
@@ -119,8 +119,7 @@ pub struct Progress {
 
 fn emit(row: &StepRow, at_s: Option<f64>, attempt: &Attempt, sink: &mut RowSink<'_>) {
     // A line with no date has only a time of day.
-    let unix_s = at_s.filter(|at_s| *at_s >= 86_400.0);
-    sink(Row { member: &attempt.member, node: &attempt.source.node, unix_s, data: RowData::Step(row) });
+    sink(attempt.row(at_s.filter(|at_s| *at_s >= 86_400.0), RowData::Step(row)));
 }
 
 impl Progress {

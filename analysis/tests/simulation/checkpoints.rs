@@ -6,6 +6,7 @@ use crate::{batches, runs};
 use fastrand::Rng;
 use trainmeter_analysis::{Fold, Now};
 use trainmeter_model::{Lease, Row, RowData};
+use trainmeter_proto::samples::places;
 use trainmeter_proto::{Batch, StoredBatch};
 
 /// All that comes out of a fold, which is saved and restored wherever `is_saved` says.
@@ -13,7 +14,12 @@ fn outcome(batches: &[Batch], mut is_saved: impl FnMut() -> bool) -> (String, Ve
     let (mut fold, mut rows) = (Fold::default(), Vec::new());
     let mut sink = |Row { member, unix_s, data, .. }: Row<'_>| {
         let data = match data {
-            RowData::Gpu(sample) | RowData::Host(sample) => format!("{:?}", sample.values),
+            RowData::Gpu { readings, .. } | RowData::Host(readings) => {
+                format!(
+                    "{:?}",
+                    Vec::from_iter(places(readings.present).map(|place| (place, readings.values[place])))
+                )
+            }
             RowData::Step(row) => format!("{} {:?}", row.number, row.step_time_s),
             RowData::Rank(times) => format!("{times:?}"),
         };

@@ -122,7 +122,8 @@ impl Collector {
             caller,
             started_unix_s: batch.records[0].unix_ns as f64 / 1e9,
         };
-        let id = id.get_or_try_init(|| arrival.bind()).await?;
+        // Boxed, or every stream would have room for all that only its first batch needs.
+        let id = id.get_or_try_init(|| Box::pin(arrival.bind())).await?;
         let run = self.run(id);
         let (owner, warning) = run.admit(source, &batch.records[0], caller).await?;
 

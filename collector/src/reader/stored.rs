@@ -120,7 +120,7 @@ impl RunReader for Collector {
         let (mut catalog, mut runs, mut unsettled) = (Catalog::default(), Vec::new(), Vec::new());
         index::read(&self.store, false, name, |id, written| {
             match written {
-                Written::Ours(summary, false) => runs.push(summary),
+                Written::Ours(summary, false) => runs.push(*summary),
                 Written::Foreign => catalog.foreign.push(id.into()),
                 _ => unsettled.push(id.to_owned()),
             }
@@ -131,12 +131,13 @@ impl RunReader for Collector {
         let mut found = stream::iter(unsettled).map(settle).buffered(READS_AT_ONCE);
         while let Some((found, id)) = found.next().await {
             match found {
-                Ok(result) => runs.extend(result.map(|result| RunSummary::of(&result).into())),
+                Ok(result) => runs.extend(result.map(|result| RunSummary::of(&result))),
                 Err(error) => catalog.unreadable.push((id, error)),
             }
         }
-        runs.sort_by(|a, b| a.order().cmp(&b.order()));
-        catalog.runs = runs.into_iter().map(|run| *run).collect();
+        // A summary is large, and this moves each only once.
+        runs.sort_by_cached_key(|run| (run.order().0, run.id.clone()));
+        catalog.runs = runs;
         catalog.foreign.sort();
         Ok(catalog)
     }

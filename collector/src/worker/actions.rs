@@ -2,7 +2,7 @@
 
 use super::driver::{Closing, Worker};
 use super::folds::HeldFold;
-use super::plan::{Action, Ask, CaughtUp, Written};
+use super::plan::{Action, CaughtUp, Written};
 use anyhow::{Result, ensure};
 use std::time::Duration;
 use trainmeter_analysis::Outline;
@@ -55,7 +55,7 @@ impl Worker {
                 let result = derivation.publish(survey, &mut self.result_tag, now).await?;
                 self.note_written(outline, &result);
                 // Another replica may have written a result that knows more. One that leaves looks afterwards.
-                let is_leaving = crew.settings.is_embedded && self.run.ask != Ask::Nothing;
+                let is_leaving = self.run.is_leaving(&crew.settings);
                 return Ok(!is_leaving && now.unix_s - self.shared_at_s < crew.settings.lease.as_secs_f64());
             }
             Action::Finish => {

@@ -145,7 +145,7 @@ impl Worker {
         let (store, settings, is_asked) = (&crew.store, &crew.settings, self.run.ask != Ask::Nothing);
         let (mut survey, mut was_spoilt) = (self.survey(held).await?, false);
         // Nobody comes after the last agent of a run with no service, so it is told to ask again.
-        let is_leaving = is_asked && settings.is_embedded;
+        let is_leaving = self.run.is_leaving(settings);
         for count in 0.. {
             if count == MOST_ACTIONS {
                 ensure!(!is_leaving, "its agents keep ending");
@@ -221,8 +221,8 @@ impl Worker {
         let is_whole = now_unix_s() - whole_at_s > if is_waiting { lease_s } else { WHOLE_LISTINGS_APART_S };
         let since = match &held.derivation {
             _ if is_whole => Since::START,
-            Some(derivation) => derivation.since(lease_s),
-            None => Since::Time((earlier.settled_unix_s() - lease_s).max(0.0)),
+            Some(derivation) => Since::after(derivation.segments(), lease_s),
+            None => Since::after(&earlier, lease_s),
         };
         let survey = Survey::of(store, id, since).await;
         if began.elapsed() > crew.settings.lease / 2 || survey.as_ref().is_err_and(may_pass) {

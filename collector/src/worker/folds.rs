@@ -102,7 +102,11 @@ impl SharedFold {
         let mut news = None;
         if let Some(derivation) = &held.derivation {
             let is_behind = !self.is_warm.load(Relaxed) || derivation.is_waiting();
-            let since = if is_behind { Since::START } else { derivation.since(margin.as_secs_f64()) };
+            let since = if is_behind {
+                Since::START
+            } else {
+                Since::after(derivation.segments(), margin.as_secs_f64())
+            };
             let listing = Survey::of(store, id, since).await?.segments;
             news = (!derivation.is_outdated(&listing, since)).then_some((listing, since));
         }
@@ -121,8 +125,7 @@ impl SharedFold {
 
         let (began, outline) = (Instant::now(), derivation.outline(now));
         let will_do = |(_, then, until): &(_, Outline, Instant)| {
-            *then == outline
-                || (began < *until && (then.edges, then.has_ended) == (outline.edges, outline.has_ended))
+            *then == outline || (began < *until && !outline.has_turned_since(then))
         };
         let run = match held.view.take().filter(will_do) {
             Some(view) => held.view.insert(view).0.clone(),

@@ -60,6 +60,13 @@ pub struct RunState {
     pub written: Option<Written>,
 }
 
+impl RunState {
+    /// Whether it is asked by an agent with no service, whose process ends next.
+    pub fn is_leaving(&self, settings: &Settings) -> bool {
+        settings.is_embedded && self.ask != Ask::Nothing
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
     Wait,
@@ -122,18 +129,13 @@ fn without_turn(run: &RunState, survey: &Survey, now_s: f64, settings: &Settings
     }
 }
 
-/// Whether an agent has started or ended since, or silence has ended the run.
-fn has_turned(written: &Written, outline: Outline) -> bool {
-    (written.outline.edges, written.outline.has_ended) != (outline.edges, outline.has_ended)
-}
-
 /// An agent may outlive the lead, and the files are not written again for each of its batches.
 fn after_the_end(run: &RunState, outline: Outline, now_s: f64, settings: &Settings) -> Action {
     let Some(written) = run.written else { return Action::Finish };
     let is_quiet = now_s - outline.received_s > 2.0 * settings.tick().as_secs_f64();
     match () {
         () if written.outline == outline => Action::Close,
-        () if has_turned(&written, outline) || run.ask != Ask::Nothing => Action::Finish,
+        () if outline.has_turned_since(&written.outline) || run.ask != Ask::Nothing => Action::Finish,
         () if is_quiet || now_s - written.at_s > LONGEST_UNSEALED_S => Action::Finish,
         () => Action::Wait,
     }
@@ -142,7 +144,7 @@ fn after_the_end(run: &RunState, outline: Outline, now_s: f64, settings: &Settin
 fn while_live(run: &RunState, fold: CaughtUp, now_s: f64, settings: &Settings) -> Action {
     let (interval_s, duty) = if settings.is_embedded { EMBEDDED_LIVE_RESULTS } else { LIVE_RESULTS };
     let is_due = |written: Written| {
-        let is_urgent = written.cost_s < CHEAP_S && has_turned(&written, fold.outline);
+        let is_urgent = written.cost_s < CHEAP_S && fold.outline.has_turned_since(&written.outline);
         // The result is also our sign of life, without which another worker takes the turn.
         let apart_s = interval_s.max(duty * written.cost_s).min(settings.lease.as_secs_f64() / 3.0);
         is_urgent || run.ask != Ask::Nothing || now_s - written.at_s >= apart_s
@@ -152,7 +154,7 @@ fn while_live(run: &RunState, fold: CaughtUp, now_s: f64, settings: &Settings) -
         now_s - since_s
             >= (since_s - fold.started_s).max(settings.lease.as_secs_f64()).min(LONGEST_UNSEALED_S)
     };
-    let is_leaving = settings.is_embedded && run.ask != Ask::Nothing;
+    let is_leaving = run.is_leaving(settings);
     // So that the next worker reads one pack, and not each segment again.
     let hands_over = is_leaving && (run.is_large || run.is_crowded);
     match () {

@@ -20,7 +20,7 @@ const DEEPEST: usize = 4;
 pub async fn find(source: &Store) -> Result<Vec<String>> {
     let (mut found, mut unseen) = (Vec::new(), vec![String::new()]);
     while let Some(folder) = unseen.pop() {
-        let inner = match source.folders_in(&folder).await {
+        let inner = match source.folders_in(&folder, &[]).await {
             Err(error) if !folder.is_empty() => {
                 user::say(&format!("warning: {} is left out: {error:#}", source.locate(&folder)));
                 continue;

@@ -170,26 +170,17 @@ impl Directory {
         Ok(found)
     }
 
-    pub fn stamps(&self, ids: &[String]) -> io::Result<Vec<String>> {
+    /// For each run, something that changes whenever this file of it does. It is empty if there is none.
+    pub fn stamps(&self, ids: &[String], file: &str) -> io::Result<Vec<String>> {
         let root = File::open(&self.root)?;
-        Ok(ids.iter().map(|id| self.stamp(&root, id)).collect())
-    }
-
-    fn stamp(&self, root: &File, id: &str) -> String {
-        let path = format!("{id}/{}", layout::RESULT);
-        self.refresh(&path);
-        let mut stamp = String::new();
-        for path in [&path, &layout::beside_foreign(&path)] {
+        let stamp = |id: &String| {
+            let path = [id, "/", file].concat();
+            self.refresh(&path);
             // From the open root, which spares walking down to it for each of very many runs.
-            if let Ok(file) = fstatat(root, path.as_str(), AtFlags::empty()) {
-                stamp += &format!(
-                    "{:x} {:x} {:x}.{:x}",
-                    file.st_ino, file.st_size, file.st_ctime, file.st_ctime_nsec
-                );
-            }
-            stamp.push(';');
-        }
-        stamp
+            let file = fstatat(&root, path.as_str(), AtFlags::empty()).ok()?;
+            Some(format!("{:x} {:x} {:x}.{:x}", file.st_ino, file.st_size, file.st_ctime, file.st_ctime_nsec))
+        };
+        Ok(ids.iter().map(|id| stamp(id).unwrap_or_default()).collect())
     }
 
     pub fn folders(&self, folder: &str) -> Result<Vec<String>> {

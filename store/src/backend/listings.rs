@@ -2,15 +2,20 @@
 
 use super::directory::Directory;
 use super::errors::plainly;
-use super::{Store, layout};
+use super::{Location, Store, layout};
 use anyhow::Result;
-use futures::TryStreamExt;
 use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::ListResult;
+use object_store::list::PaginatedListOptions;
 use object_store::path::Path as Key;
 use std::collections::BTreeMap;
 
 /// On NFS each stamp is a round trip.
 const THREADS_FOR_STAMPS: usize = 16;
+const LISTINGS_AT_ONCE: usize = 128;
+/// Somewhat less than a page, so that one page holds a stretch with the runs that have come since.
+pub const LANDMARKS_APART: usize = 900;
 
 /// What a listing says of a file.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,39 +46,88 @@ impl Store {
         Ok(self.sizes(folder).await?.into_keys().collect())
     }
 
-    /// The names of the folders in one, in order.
-    pub async fn folders_in(&self, folder: &str) -> Result<Vec<String>> {
+    /// What is directly in a bucket's folder. A bucket gives a thousand names for each request, and those only
+    /// in turn, so the stretches between `landmarks` are listed side by side.
+    async fn list_between(&self, folder: &str, landmarks: &[String]) -> Result<Vec<ListResult>> {
+        let (Some(bucket), Location::Bucket { prefix, .. }) = (&self.bucket, &self.location) else {
+            return Ok(Vec::new());
+        };
+        let folder = &String::from_iter(
+            [prefix.as_ref(), folder]
+                .into_iter()
+                .filter(|part| !part.is_empty())
+                .flat_map(|part| [part, "/"]),
+        );
+        let list = |stretch: usize| async move {
+            let bound = |index: usize| landmarks.get(index).map(|name| format!("{folder}{name}"));
+            let (offset, last) = (bound(stretch.wrapping_sub(1)), bound(stretch));
+            let is_within = |key: &str| last.as_deref().is_none_or(|last| key <= last);
+            let (mut pages, mut options) = (
+                Vec::new(),
+                PaginatedListOptions { offset, delimiter: Some("/".into()), ..Default::default() },
+            );
+            loop {
+                let page =
+                    bucket.pages.list_paginated(Some(folder), options.clone()).await.map_err(plainly)?;
+                let (mut found, count) =
+                    (page.result, |found: &ListResult| found.objects.len() + found.common_prefixes.len());
+                let listed = count(&found);
+                found.objects.retain(|file| is_within(file.location.as_ref()));
+                found.common_prefixes.retain(|inner| is_within(&format!("{inner}/")));
+                options.page_token = page.page_token.filter(|_| count(&found) == listed);
+                pages.push(found);
+                if options.page_token.is_none() {
+                    return anyhow::Ok(pages);
+                }
+            }
+        };
+        stream::iter(0..=landmarks.len()).map(list).buffered(LISTINGS_AT_ONCE).try_concat().await
+    }
+
+    /// The names of the folders in one, in order. `landmarks` are some of them, in order, if those are known.
+    pub async fn folders_in(&self, folder: &str, landmarks: &[String]) -> Result<Vec<String>> {
         let mut folders = match self.in_directory(folder, Directory::folders).await? {
             Some(folders) => folders?,
             None => {
-                let listed =
-                    self.objects.list_with_delimiter(Some(&Key::parse(folder)?)).await.map_err(plainly)?;
-                listed.common_prefixes.iter().filter_map(|path| path.filename().map(str::to_owned)).collect()
+                let paths = self
+                    .list_between(folder, landmarks)
+                    .await?
+                    .into_iter()
+                    .flat_map(|page| page.common_prefixes);
+                paths.filter_map(|path| path.filename().map(str::to_owned)).collect()
             }
         };
-        folders.sort();
+        folders.sort_unstable();
+        folders.dedup();
         Ok(folders)
+    }
+
+    async fn file_stamps(&self, ids: &[String], file: &str) -> Result<Vec<String>> {
+        let of_part = |ids: &[String]| {
+            let ids = ids.to_vec();
+            self.in_directory(file, move |directory, file| directory.stamps(&ids, file))
+        };
+        let parts = try_join_all(ids.chunks(ids.len() / THREADS_FOR_STAMPS + 1).map(of_part)).await?;
+        Ok(parts.into_iter().flatten().collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+    }
+
+    /// As [`Store::stamps`], for our result where it lies beside a foreign one. A bucket's stamps are for both.
+    pub async fn stamps_beside(&self, ids: &[String]) -> Result<Vec<String>> {
+        let mut stamps = self.file_stamps(ids, &layout::beside_foreign(layout::RESULT)).await?;
+        stamps.resize(ids.len(), String::new());
+        Ok(stamps)
     }
 
     /// For each of these runs, which are in order, something that changes whenever its result does.
     pub async fn stamps(&self, ids: &[String]) -> Result<Vec<String>> {
         if self.directory.is_some() {
-            let of_part = |ids: &[String]| {
-                let ids = ids.to_vec();
-                self.in_directory("", move |directory, _| directory.stamps(&ids))
-            };
-            let parts = try_join_all(ids.chunks(ids.len() / THREADS_FOR_STAMPS + 1).map(of_part)).await?;
-            return Ok(parts
-                .into_iter()
-                .flatten()
-                .collect::<Result<Vec<_>, _>>()?
-                .into_iter()
-                .flatten()
-                .collect());
+            return self.file_stamps(ids, layout::RESULT).await;
         }
-        let mut listed = self.objects.list(Some(&Key::parse(layout::STAMPS)?));
+        let landmarks = Vec::from_iter(ids.iter().step_by(LANDMARKS_APART).skip(1).cloned());
         let mut stamps = vec![String::new(); ids.len()];
-        while let Some(file) = listed.try_next().await.map_err(plainly)? {
+        for file in
+            self.list_between(layout::STAMPS, &landmarks).await?.into_iter().flat_map(|page| page.objects)
+        {
             if let Ok(place) =
                 ids.binary_search_by(|id| id.as_str().cmp(file.location.filename().unwrap_or("")))
             {

@@ -13,7 +13,7 @@ mod transfer;
 
 pub use errors::may_pass;
 pub use errors::{Altered, is_full};
-pub use listings::Found;
+pub use listings::{Found, LANDMARKS_APART};
 pub use location::Location;
 pub use transfer::OnBytes;
 
@@ -38,8 +38,7 @@ pub struct Store {
     objects: Arc<dyn ObjectStore>,
     directory: Option<Directory>,
     location: Location,
-    /// For a bucket, where the credentials come from.
-    credentials: Option<String>,
+    bucket: Option<Arc<buckets::Client>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,7 +63,7 @@ impl Store {
         variables: &[(&str, String)],
     ) -> Result<Self> {
         let opened = async {
-            let (objects, directory, credentials): (Arc<dyn ObjectStore>, _, _) = match location.clone() {
+            let (objects, directory, bucket): (Arc<dyn ObjectStore>, _, _) = match location.clone() {
                 Location::Directory(path) => {
                     // A network file system may hang.
                     let open = move || {
@@ -85,10 +84,10 @@ impl Store {
                         variables,
                     })
                     .await?;
-                    (Arc::new(PrefixStore::new(client.objects, prefix)), None, Some(client.credentials))
+                    (Arc::new(PrefixStore::new(client.objects.clone(), prefix)), None, Some(client.into()))
                 }
             };
-            anyhow::Ok(Self { objects, directory, location: location.clone(), credentials })
+            anyhow::Ok(Self { objects, directory, location: location.clone(), bucket })
         };
         opened.await.with_context(|| format!("cannot open the store {location}"))
     }
@@ -148,7 +147,7 @@ impl Store {
 
     /// Such as ` with access keys`, or nothing for a directory.
     pub fn with_credentials(&self) -> String {
-        self.credentials.as_ref().map_or(String::new(), |credentials| format!(" with {credentials}"))
+        self.bucket.as_ref().map_or(String::new(), |bucket| format!(" with {}", bucket.credentials))
     }
 
     /// Where a person finds this path.

@@ -67,7 +67,7 @@ pub(super) async fn table_sizes(store: &Store, id: &str) -> Result<BTreeMap<Stri
 }
 
 impl Derivation {
-    pub fn from_zero(store: &Store, id: &str, writes: Writes, inbox: Arc<Inbox>) -> Self {
+    fn from_zero(store: &Store, id: &str, writes: Writes, inbox: Arc<Inbox>) -> Self {
         Self {
             store: store.clone(),
             id: id.into(),
@@ -141,11 +141,6 @@ impl Derivation {
         self.unsealed.pack.inputs.iter().min().map(|name| records::written_unix_s(name))
     }
 
-    /// What a survey must list to find this derivation's next segments.
-    pub fn since(&self, margin_s: f64) -> Since {
-        Since::Time((self.segments().settled_unix_s() - margin_s).max(0.0))
-    }
-
     /// Whether a segment that it has read is gone, other than into a pack. Then it no longer stands for the run.
     pub fn is_outdated(&self, listing: &Listing, since: Since) -> bool {
         let packs = Vec::from_iter(listing.0.keys().filter(|name| pack::level(name) > 0));
@@ -162,9 +157,7 @@ impl Derivation {
         let (store, id, inbox) = (self.store.clone(), self.id.clone(), self.inbox.clone());
         let is_gone = |name: &&String| since.covers(name) && !listing.0.contains_key(*name);
         let packed_by_others = Vec::from_iter(self.segments().0.keys().filter(is_gone).cloned());
-        let unread = listing.0.iter().filter(|(name, _)| !self.segments().0.contains_key(*name));
-        let unread = Listing(unread.map(|(name, size)| (name.clone(), *size)).collect());
-        let mut reader = SegmentReader::new(&store, &id, &inbox, &unread);
+        let mut reader = SegmentReader::new(&store, &id, &inbox, listing);
         while let Some((name, content)) = reader.next(self.segments()).await? {
             self.take(name, content).await?;
             if may_seal && self.is_full() {

@@ -7,7 +7,6 @@
 mod checkpoint;
 mod derivation;
 mod publish;
-mod table;
 mod tables;
 
 pub use derivation::{Derivation, TurnLost, Writes};

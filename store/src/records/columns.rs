@@ -4,16 +4,17 @@
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use prost::Message;
 use prost::encoding::{encode_varint, encoded_len_varint};
 use std::collections::HashMap;
 use trainmeter_proto::samples::{VALUES, take_apart};
 use trainmeter_proto::varint::{self, unzigzag, zigzag};
-use trainmeter_proto::{Batch, Column, Packed, Record, Series, StoredBatch};
+use trainmeter_proto::{Batch, Column, Observed, Packed, Record, Series, Source, StoredBatch};
 
 /// A frame is held whole while it is written or read.
 const MOST_NUMBERS: usize = 8 << 20;
 const MOST_VERBATIM_BYTES: usize = 8 << 20;
+/// An instance's batches have a few heads at most. Were there more, some would only be kept twice.
+const HEADS_TRIED: usize = 4;
 
 // The columns: for each batch, for each record, for each series and place in it, and then its values.
 const HEAD: usize = 0;
@@ -34,19 +35,44 @@ fn planes(bits: u32) -> (usize, usize) {
     }
 }
 
+/// A column that is being written. A plane gets its zeros only when something else follows them.
+#[derive(Clone, Default)]
+struct Planes {
+    count: usize,
+    /// The bits that any number has.
+    bits: u64,
+    planes: [Vec<u8>; 8],
+}
+
+impl Planes {
+    fn extend(&mut self, numbers: &[u64]) {
+        let bits = numbers.iter().fold(0, |all, number| all | number);
+        for (index, plane) in self.planes.iter_mut().enumerate().filter(|(index, _)| bits >> (8 * index) > 0)
+        {
+            plane.resize(self.count, 0);
+            plane.extend(numbers.iter().map(|number| (number >> (8 * index)) as u8));
+        }
+        (self.count, self.bits) = (self.count + numbers.len(), self.bits | bits);
+    }
+
+    fn into_column(mut self) -> Column {
+        let bits = 64 - self.bits.leading_zeros();
+        let (whole, rest) = planes(bits);
+        self.planes[..bits.div_ceil(8) as usize].iter_mut().for_each(|plane| plane.resize(self.count, 0));
+        let mut bytes = self.planes[..whole].concat();
+        if let Some(in_a_byte) = 8_usize.checked_div(rest) {
+            let joined =
+                |parts: &[u8]| parts.iter().rev().fold(0, |byte, &part| byte << rest | u32::from(part)) as u8;
+            bytes.extend(self.planes[whole].chunks(in_a_byte).map(joined));
+        }
+        Column { count: self.count as u64, bits, planes: bytes }
+    }
+}
+
 fn write_column(numbers: &[u64]) -> Column {
-    let bits = 64 - numbers.iter().fold(0, |all, number| all | number).leading_zeros();
-    let ((whole, rest), mut bytes) = (planes(bits), Vec::new());
-    for plane in 0..whole {
-        bytes.extend(numbers.iter().map(|number| (number >> (8 * plane)) as u8));
-    }
-    if let Some(in_a_byte) = 8_usize.checked_div(rest) {
-        let joined = |numbers: &[u64]| {
-            numbers.iter().rev().fold(0, |byte, number| byte << rest | number >> (8 * whole)) as u8
-        };
-        bytes.extend(numbers.chunks(in_a_byte).map(joined));
-    }
-    Column { count: numbers.len() as u64, bits, planes: bytes }
+    let mut planes = Planes::default();
+    planes.extend(numbers);
+    planes.into_column()
 }
 
 fn read_column(column: &Column) -> Result<std::vec::IntoIter<u64>> {
@@ -80,16 +106,26 @@ struct Head {
     last: [i64; 4],
     /// By key, count and opening.
     series: HashMap<Vec<u8>, usize>,
+    last_series: Option<usize>,
+}
+
+/// Of one series.
+#[derive(Default)]
+struct Values {
+    /// Row after row as they came, which is a sixth of their size as numbers.
+    bytes: Vec<u8>,
+    /// The series that came next last time. An agent samples its GPUs in turn.
+    successor: Option<usize>,
 }
 
 #[derive(Default)]
 pub struct Packer {
     packed: Packed,
     heads: Vec<Head>,
-    head_indexes: HashMap<Vec<u8>, usize>,
+    /// By instance.
+    head_indexes: HashMap<u64, Vec<usize>>,
     columns: [Vec<u64>; FIRST_VALUE],
-    /// For each series, its head, and its values row after row as they came, which is a sixth of their size as numbers.
-    values: Vec<(usize, Vec<u8>)>,
+    values: Vec<Values>,
     last_received_ns: i64,
     numbers: usize,
 }
@@ -103,21 +139,48 @@ impl Packer {
         self.numbers >= MOST_NUMBERS || self.packed.verbatim.len() >= MOST_VERBATIM_BYTES
     }
 
+    fn head_of(&mut self, stored: &StoredBatch) -> usize {
+        fn head(stored: &StoredBatch) -> (Option<(&Option<Source>, bool)>, &Option<Observed>) {
+            (stored.batch.as_ref().map(|batch| (&batch.source, batch.urgent)), &stored.observed)
+        }
+        let (batch, observed) = head(stored);
+        let instance = batch.and_then(|(source, _)| source.as_ref()).map_or(0, |source| source.instance);
+        let indexes = self.head_indexes.entry(instance).or_default();
+        let mut latest = indexes.iter().rev().take(HEADS_TRIED).copied();
+        latest.find(|&index| head(&self.packed.heads[index]) == (batch, observed)).unwrap_or_else(|| {
+            let batch =
+                batch.map(|(source, urgent)| Batch { source: source.clone(), urgent, ..Batch::default() });
+            self.packed.heads.push(StoredBatch { batch, received_unix_ns: 0, observed: observed.clone() });
+            indexes.push(self.heads.len());
+            self.heads.push(Head::default());
+            self.heads.len() - 1
+        })
+    }
+
+    /// Its number, from 1.
+    fn series_of(&mut self, head: usize, key: u8, width: usize, opening: &[u8]) -> usize {
+        let (Head { last_series, series: named, .. }, all) = (&mut self.heads[head], &mut self.packed.series);
+        let is_like = |known: &Series| {
+            (known.key, known.width as usize, &known.opening[..]) == (key.into(), width, opening)
+        };
+        let guess =
+            last_series.and_then(|last| self.values[last].successor).filter(|&next| is_like(&all[next]));
+        let index = guess.unwrap_or_else(|| {
+            *named.entry([&[key, width as u8], opening].concat()).or_insert_with(|| {
+                all.push(Series { key: key.into(), opening: opening.into(), width: width as u32, rows: 0 });
+                self.values.push(Values::default());
+                all.len() - 1
+            })
+        });
+        last_series.replace(index).into_iter().for_each(|last| self.values[last].successor = Some(index));
+        index + 1
+    }
+
     pub fn push(&mut self, stored: &StoredBatch) {
         let received_ns = stored.received_unix_ns;
         let (records, sent_ns) =
             stored.batch.as_ref().map_or((&[][..], 0), |batch| (&batch.records, batch.sent_unix_ns));
-        let batch = stored.batch.as_ref().map(|batch| Batch {
-            source: batch.source.clone(),
-            urgent: batch.urgent,
-            ..Batch::default()
-        });
-        let stored = StoredBatch { batch, received_unix_ns: 0, observed: stored.observed.clone() };
-        let index = *self.head_indexes.entry(stored.encode_to_vec()).or_insert_with(|| {
-            self.packed.heads.push(stored);
-            self.heads.push(Head::default());
-            self.heads.len() - 1
-        });
+        let index = self.head_of(stored);
         let since_ns = received_ns.wrapping_sub(std::mem::replace(&mut self.last_received_ns, received_ns));
         let of_batch = [
             (HEAD, index as u64),
@@ -127,37 +190,14 @@ impl Packer {
         ];
         of_batch.into_iter().for_each(|(column, number)| self.columns[column].push(number));
 
-        let (head, mut name) = (&mut self.heads[index], Vec::new());
         for &Record { sequence, monotonic_ns, unix_ns, ref payload } in records {
             let mut series = 0;
             if let Some((opening, values)) = take_apart(payload)
                 && let Some(width @ 1..256) = varint::count(values)
             {
-                // An agent samples its GPUs in turn, so it is most often of the series after the last record's.
-                let is_like = |known: &Series| {
-                    (known.key, known.width as usize, &known.opening[..])
-                        == (payload[0].into(), width, opening)
-                };
-                series = head.last[3] as usize + 1;
-                if !(self.packed.series.get(series - 1).is_some_and(is_like)
-                    && self.values[series - 1].0 == index)
-                {
-                    name.clear();
-                    name.extend([payload[0], width as u8].iter().chain(opening));
-                    series = head.series.get(&name).copied().unwrap_or_else(|| {
-                        self.packed.series.push(Series {
-                            key: payload[0].into(),
-                            opening: opening.into(),
-                            width: width as u32,
-                            rows: 0,
-                        });
-                        self.values.push((index, Vec::new()));
-                        head.series.insert(name.clone(), self.values.len());
-                        self.values.len()
-                    });
-                }
+                series = self.series_of(index, payload[0], width, opening);
                 self.packed.series[series - 1].rows += 1;
-                self.values[series - 1].1.extend(values);
+                self.values[series - 1].bytes.extend(values);
                 self.numbers += width;
             } else {
                 self.columns[VERBATIM_BYTES].push(payload.len() as u64);
@@ -168,8 +208,9 @@ impl Packer {
                     .into_iter()
                     .enumerate()
             {
-                self.columns[OF_A_RECORD + place]
-                    .push(zigzag(now.wrapping_sub(std::mem::replace(&mut head.last[place], now))));
+                self.columns[OF_A_RECORD + place].push(zigzag(
+                    now.wrapping_sub(std::mem::replace(&mut self.heads[index].last[place], now)),
+                ));
             }
             self.numbers += 4;
         }
@@ -177,16 +218,17 @@ impl Packer {
 
     pub fn finish(mut self) -> Packed {
         let width = self.packed.series.iter().map(|series| series.width as usize).max().unwrap_or(0);
-        let (mut places, mut rows, mut own) = (vec![Place::default(); width], Vec::new(), Vec::new());
-        for (series, (_, values)) in self.packed.series.iter().zip(std::mem::take(&mut self.values)) {
-            let (mut values, width) = (&values[..], series.width as usize);
-            rows.clear();
-            rows.extend((0..series.rows as usize * width).map(|_| unzigzag(varint::take(&mut values))));
-            for (at, place) in places[..width].iter_mut().enumerate() {
-                own.clear();
-                own.extend(rows.chunks_exact(width).map(|row| row[at]));
-                place.push(&own);
+        let (mut places, mut by_place, mut room) = (vec![Place::default(); width], Vec::new(), Vec::new());
+        for (series, values) in self.packed.series.iter().zip(std::mem::take(&mut self.values)) {
+            let (mut values, width, rows) = (&values.bytes[..], series.width as usize, series.rows as usize);
+            by_place.resize(width * rows, 0);
+            for row in 0..rows {
+                (0..width).for_each(|at| by_place[at * rows + row] = unzigzag(varint::take(&mut values)));
             }
+            places
+                .iter_mut()
+                .zip(by_place.chunks(rows))
+                .for_each(|(place, values)| place.push(values, &mut room));
         }
         for place in &places {
             self.columns[BASE].extend(&place.bases);
@@ -194,7 +236,8 @@ impl Packer {
                 .extend(place.are_chained.iter().map(|&is_chained| u64::from(is_chained)));
         }
         let own = self.columns.into_iter().map(|numbers| write_column(&numbers));
-        self.packed.columns = own.chain(places.into_iter().map(Place::into_column)).collect();
+        self.packed.columns =
+            own.chain(places.into_iter().map(|place| place.numbers.into_column())).collect();
         self.packed
     }
 }
@@ -204,34 +247,31 @@ impl Packer {
 struct Place {
     bases: Vec<u64>,
     are_chained: Vec<bool>,
-    /// As varints, and how many there are.
-    numbers: (Vec<u8>, usize),
+    numbers: Planes,
 }
 
 impl Place {
-    fn push(&mut self, values: &[i64]) {
-        let (least, (numbers, count)) = (values.iter().copied().min().unwrap_or(0), &mut self.numbers);
-        let steps = || values.windows(2).map(|pair| zigzag(pair[1].wrapping_sub(pair[0])));
-        let offsets = || values.iter().map(|value| value.wrapping_sub(least) as u64);
-        // A counter is smaller as its steps, and noise as its distance from the least.
-        let spread = offsets().fold(0, u64::saturating_add);
-        let is_chained = spread > 0 && steps().fold(0, u64::saturating_add) < spread;
-        self.bases.push(zigzag(if is_chained { values[0] } else { least }));
+    fn push(&mut self, values: &[i64], room: &mut Vec<u64>) {
+        let (mut base, mut is_chained) = (values[0], false);
+        if values.iter().fold(0, |differences, value| differences | value ^ base) == 0 {
+            self.numbers.count += values.len();
+        } else {
+            let least = values.iter().copied().fold(base, i64::min);
+            let steps = || values.windows(2).map(|pair| zigzag(pair[1].wrapping_sub(pair[0])));
+            let offsets = || values.iter().map(|value| value.wrapping_sub(least) as u64);
+            // A counter is smaller as its steps, and noise as its distance from the least.
+            is_chained = steps().fold(0, u64::saturating_add) < offsets().fold(0, u64::saturating_add);
+            room.clear();
+            if is_chained {
+                room.extend([0].into_iter().chain(steps()));
+            } else {
+                room.extend(offsets());
+                base = least;
+            }
+            self.numbers.extend(room);
+        }
+        self.bases.push(zigzag(base));
         self.are_chained.push(is_chained);
-        *count += values.len();
-        match () {
-            () if spread == 0 => numbers.resize(numbers.len() + values.len(), 0),
-            () if is_chained => [0].into_iter().chain(steps()).for_each(|step| varint::push(step, numbers)),
-            () => offsets().for_each(|offset| varint::push(offset, numbers)),
-        }
-    }
-
-    fn into_column(self) -> Column {
-        let (mut numbers, count) = (&self.numbers.0[..], self.numbers.1);
-        if numbers.iter().fold(0, |all, byte| all | byte) == 0 {
-            return Column { count: count as u64, ..Column::default() };
-        }
-        write_column(&Vec::from_iter((0..count).map(|_| varint::take(&mut numbers))))
     }
 }
 
@@ -349,7 +389,7 @@ impl Iterator for Unpacker {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use trainmeter_proto::{Kind, Sample, Source};
+    use trainmeter_proto::{Kind, Sample};
 
     fn number(rng: &mut fastrand::Rng) -> i64 {
         if rng.u8(..20) == 0 {

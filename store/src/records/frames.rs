@@ -46,8 +46,8 @@ impl FrameWriter {
 
     fn end_frame(&mut self) -> Result<()> {
         if let Some(packer) = self.packer.as_mut().filter(|packer| !packer.is_empty()) {
-            Segment { batches: Vec::new(), packed: Some(std::mem::take(packer).finish()) }
-                .encode(&mut self.frame)?;
+            self.frame = Segment { batches: Vec::new(), packed: Some(std::mem::take(packer).finish()) }
+                .encode_to_vec();
         }
         let is_hasty = std::mem::take(&mut self.records_in_frame) >= MANY_RECORDS;
         let mut compressor =
@@ -55,6 +55,7 @@ impl FrameWriter {
         compressor.include_checksum(true)?;
         self.file.extend(compressor.compress(&self.frame)?);
         self.frame.clear();
+        self.frame.shrink_to(2 * FRAME_BYTES);
         Ok(())
     }
 

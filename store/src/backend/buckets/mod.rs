@@ -4,7 +4,7 @@ mod aws_profile;
 mod http;
 mod scheme;
 
-pub use scheme::{Connect, Scheme};
+pub use scheme::{Client, Connect, Scheme};
 
 trainmeter_model::registry! {
     pub static SCHEMES: [Scheme] = SCHEME of [

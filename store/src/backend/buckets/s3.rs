@@ -82,14 +82,11 @@ async fn connect(
         let source = format!("the AWS profile {}", profile.name);
         let region = if region.is_empty() { "us-east-1".into() } else { region };
         if let Some(provider) = profile.provider(region).await? {
-            return Ok(Client {
-                objects: Box::new(builder.with_credentials(Arc::new(provider)).build()?),
-                credentials: source,
-            });
+            return Ok(Client::new(builder.with_credentials(Arc::new(provider)).build()?, source));
         }
     }
     let source = credential_source(&builder, instance_credentials)?;
-    Ok(Client { objects: Box::new(builder.build()?), credentials: source.into() })
+    Ok(Client::new(builder.build()?, source.into()))
 }
 
 /// Fills in the profile's settings. Returns the profile, unless there is none or keys outrank it.

@@ -3,6 +3,8 @@
 use crate::backend::Access;
 use futures::future::BoxFuture;
 use object_store::ObjectStore;
+use object_store::list::PaginatedListStore;
+use std::sync::Arc;
 
 #[derive(Debug)]
 pub struct Scheme {
@@ -23,7 +25,16 @@ pub struct Connect<'a> {
 }
 
 pub struct Client {
-    pub objects: Box<dyn ObjectStore>,
+    pub objects: Arc<dyn ObjectStore>,
+    /// The same client.
+    pub pages: Arc<dyn PaginatedListStore>,
     /// Where the credentials come from, for messages.
     pub credentials: String,
+}
+
+impl Client {
+    pub fn new(client: impl ObjectStore + PaginatedListStore, credentials: String) -> Self {
+        let client = Arc::new(client);
+        Self { objects: client.clone(), pages: client, credentials }
+    }
 }

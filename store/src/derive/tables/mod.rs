@@ -1,7 +1,11 @@
 //! A run's tables: their columns, and the rows that are not yet in a part.
 
-use super::table::{Cell, Table, Type};
+mod numbers;
+mod pages;
+mod table;
+
 use anyhow::Result;
+use table::{Cell, Table, Type};
 use trainmeter_model::{Row, RowData, StepRow, columns};
 use trainmeter_proto::{RankTimes, Scope, Unit};
 
@@ -114,12 +118,18 @@ impl Tables {
     pub fn push(&mut self, row: &Row<'_>) {
         let text = |text| Cell::Text(Some(text));
         let microseconds = row.unix_s.map(|unix_s| (unix_s * 1e6).round() as i64);
-        let common =
-            [text(&self.run_id), text(row.member.as_str()), text(row.node), Cell::Integer(microseconds)]
-                .into_iter();
+        let common = [
+            Cell::Numbered(0, &self.run_id),
+            text(row.member.as_str()),
+            text(row.node),
+            Cell::Integer(microseconds),
+        ]
+        .into_iter();
         match row.data {
-            RowData::Gpu(sample) => self.gpu.push(common.chain([text(&sample.subject)]), Some(sample)),
-            RowData::Host(sample) => self.host.push(common, Some(sample)),
+            RowData::Gpu { number, uuid, readings } => {
+                self.gpu.push(common.chain([Cell::Numbered(number, uuid)]), Some(readings))
+            }
+            RowData::Host(readings) => self.host.push(common, Some(readings)),
             RowData::Rank(times) => self.ranks.push(common.chain(rank_cells(times)), None),
             RowData::Step(step) => {
                 let has_others = step.step.metrics.keys().any(|name| name != "loss");
