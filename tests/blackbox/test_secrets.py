@@ -75,7 +75,7 @@ class Secrets(Case):
         self.assertEqual(len(kept), 6)
         secret, unsearchable = (gap["reason"] for gap in result["completeness"]["gaps"])
         self.assertRegex(secret, r"holding a secret inside: (output/(known|shape|cut)\.\w+(, |$)){13}")
-        self.assertRegex(unsearchable, "cannot be searched for secrets: output/bomb.bz2$")
+        self.assertRegex(unsearchable, "no secret could be found in it: output/bomb.bz2$")
 
     def test_the_spool_has_none_also_with_no_output(self):
         for flags in ([], ["--no-output"]):

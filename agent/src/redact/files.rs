@@ -19,8 +19,8 @@ pub enum Withheld {
     #[strum(serialize = "binary and holding a secret inside")]
     #[error("it is binary and holds a secret")]
     HoldsASecret,
-    #[strum(serialize = "packed so that it cannot be searched for secrets")]
-    #[error("it is packed so that it cannot be searched for secrets")]
+    #[strum(serialize = "packed so that no secret could be found in it")]
+    #[error("it is packed so that no secret could be found in it")]
     Unsearchable,
 }
 

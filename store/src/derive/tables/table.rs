@@ -176,8 +176,10 @@ impl Column {
 #[derive(Clone)]
 pub struct Table {
     pub name: &'static str,
-    /// The first columns, and then one for each place of the readings. A place with no metric has no name.
+    /// The first columns, and then one for each place of the readings.
     columns: Vec<Column>,
+    /// Which of those the file has, in its order.
+    order: Vec<usize>,
     first_columns: usize,
     /// A bit at the place of each reading that has a column.
     kept_readings: u64,
@@ -193,12 +195,23 @@ impl Table {
     ) -> Self {
         let empty = |(name, kind)| Column { name, kind, ..Column::default() };
         let (mut columns, mut kept_readings) = (Vec::from_iter(first_columns.iter().copied().map(empty)), 0);
+        let mut order = Vec::from_iter(0..first_columns.len());
         for &columns::Column { metric, name, divisor } in readings {
-            columns.resize(first_columns.len() + place(metric), Column::default());
-            columns.push(empty((name, if divisor == 1.0 { Type::Integer } else { Type::Scaled(divisor) })));
+            let index = first_columns.len() + place(metric);
+            columns.resize(columns.len().max(index + 1), Column::default());
+            columns[index] =
+                empty((name, if divisor == 1.0 { Type::Integer } else { Type::Scaled(divisor) }));
+            order.push(index);
             kept_readings |= 1 << place(metric);
         }
-        Self { name, columns, first_columns: first_columns.len(), kept_readings, stretches: Vec::new() }
+        Self {
+            name,
+            columns,
+            order,
+            first_columns: first_columns.len(),
+            kept_readings,
+            stretches: Vec::new(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -225,10 +238,9 @@ impl Table {
         }
     }
 
-    pub fn into_parquet(self) -> Result<Vec<u8>> {
-        let columns = Vec::from_iter(
-            self.columns.into_iter().enumerate().filter(|(_, column)| !column.name.is_empty()),
-        );
+    pub fn into_parquet(mut self) -> Result<Vec<u8>> {
+        let columns =
+            Vec::from_iter(self.order.iter().map(|&index| (index, std::mem::take(&mut self.columns[index]))));
         let fields = columns.iter().map(|(_, column)| column.field()).collect::<Result<_>>()?;
         let schema = Field::group_type_builder(self.name).with_fields(fields).build()?;
         let mut file = SerializedFileWriter::new(Vec::new(), schema.into(), Arc::default())?;
@@ -279,6 +291,25 @@ mod tests {
                 Some((row.get_long(0).ok()?, row.get_double(1).unwrap(), row.get_string(2).unwrap().clone()))
             });
             assert!(found.eq(cells), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn every_reading_is_in_its_own_column() {
+        for columns in [&columns::GPU[..], &columns::HOST] {
+            let (mut table, mut readings) =
+                (Table::new("t", &[("first", Type::Integer); 5], columns), Readings::default());
+            columns
+                .iter()
+                .for_each(|column| readings.set(column.metric, column.metric as i64 * column.divisor as i64));
+            table.push([], Some(&readings));
+            let file = SerializedFileReader::new(Bytes::from(table.into_parquet().unwrap())).unwrap();
+            let row = file.get_row_iter(None).unwrap().next().unwrap().unwrap();
+            let found = row
+                .get_column_iter()
+                .skip(5)
+                .map(|(name, value)| (name.as_str(), value.to_string().parse().unwrap()));
+            assert!(found.eq(columns.iter().map(|column| (column.name, f64::from(column.metric as i32)))));
         }
     }
 }
