@@ -54,6 +54,8 @@ pub struct Attempt {
     pub exit: Option<(f64, Exit)>,
     /// What the cluster said of it.
     pub observed: Observed,
+    /// Its command is Ray's client, which has said that the job failed.
+    has_failed_in_ray: bool,
     pub machine: Option<Machine>,
     /// Its agent has said which GPUs there are, if any.
     pub has_inventory: bool,
@@ -83,6 +85,7 @@ impl Attempt {
             received_s: 0.0,
             exit: None,
             observed: Observed::default(),
+            has_failed_in_ray: false,
             machine: None,
             has_inventory: false,
             gpu_uuids: Vec::new(),
@@ -104,6 +107,11 @@ impl Attempt {
 
     pub fn row<'a>(&'a self, unix_s: Option<f64>, data: RowData<'a>) -> Row<'a> {
         Row { member: &self.member, node: &self.source.node, unix_s, data }
+    }
+
+    /// Any other program may print the same words and mean no such thing.
+    pub fn note_rays_failure(&mut self) {
+        self.has_failed_in_ray |= self.start.command.join(" ").contains("ray job ");
     }
 
     pub fn note_step(&mut self, at_s: f64) {
@@ -158,6 +166,7 @@ impl Attempt {
         Some(match exit.code {
             None if self.start.saved_log => (Status::Unknown, EndReason::LogEnded),
             None if exit.unseen => (Status::Lost, EndReason::WentSilent),
+            Some(0) if self.has_failed_in_ray => (Status::Failed, EndReason::Exited),
             Some(0) if exit.stop_signal.is_some() => (Status::Succeeded, EndReason::Terminated),
             Some(0) => (Status::Succeeded, EndReason::Exited),
             _ if !exit.start_error.is_empty() => (Status::Failed, EndReason::NotStarted),
@@ -191,7 +200,16 @@ impl Attempt {
             let silence_s = if other.exit.is_some() { 0.0 } else { SILENCE_S };
             other.source.role == self.source.role && other.last_s() + silence_s <= self.started_s
         };
-        let free = latest.iter().filter(is_free).filter(|_| latest.len() as u32 >= expected);
+        // A launcher fails for as long as its workers are not up, and is then tried again.
+        let is_retried = |other: &Attempt| {
+            self.start.lead
+                && other.start.lead
+                && other.outcome().is_some_and(|(status, _)| status != Status::Succeeded)
+        };
+        let free = latest
+            .iter()
+            .filter(is_free)
+            .filter(|other| latest.len() as u32 >= expected || is_retried(other));
         // A member on the same node comes first, and of those one that has not succeeded.
         let wanted = |other: &&&Attempt| {
             let succeeded = other.outcome().is_some_and(|(status, _)| status == Status::Succeeded);

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use trainmeter_model::text::{fine_timestamp, timestamp};
 use trainmeter_model::{Acceptance, GapKind, GapResult, RowData, RowSink};
 use trainmeter_proto::samples::Readings;
-use trainmeter_proto::{Attachment, FailureKind, Kind, Record, StoredBatch, json, names};
+use trainmeter_proto::{Attachment, FailureKind, Kind, MarkerKind, Record, StoredBatch, json, names};
 
 /// Past this, an attempt's gaps of one kind and reason are joined into one.
 const MOST_GAPS: usize = 100;
@@ -267,6 +267,7 @@ impl FoldState {
                     attempt.note_step(at_s);
                 }
             }
+            Kind::Marker(marker) if marker.kind() == MarkerKind::RayJobFailed => attempt.note_rays_failure(),
             Kind::Marker(marker) => self.progress.marker(marker, index),
             Kind::Fact(fact) => self.progress.fact(fact, index),
             Kind::Reported(reported) => self.progress.reported(reported),

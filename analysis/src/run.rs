@@ -35,7 +35,7 @@ pub struct Outline {
     /// Agents that are still alive may stop sampling.
     pub lead_succeeded: bool,
     pub records: u64,
-    /// How many starts, exits and attached files there are. Only these and silence end a run or reopen it.
+    /// How many starts, exits, owners' verdicts and attached files there are. Only these and silence end a run or reopen it.
     pub edges: usize,
     /// When a collector last received anything, in Unix seconds.
     pub received_s: f64,
@@ -59,6 +59,7 @@ impl Fold {
             records: *records,
             edges: attempts.len()
                 + attempts.iter().filter(|attempt| attempt.exit.is_some()).count()
+                + attempts.iter().filter(|attempt| attempt.observed.verdict.is_some()).count()
                 + self.addenda_count(),
             received_s: attempts.iter().map(|attempt| attempt.received_s).fold(0.0, f64::max),
         }

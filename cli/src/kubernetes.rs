@@ -130,7 +130,7 @@ pub fn print_manifests(documents: &[Value], as_json: bool) -> Result<()> {
 
 #[derive(clap::Args)]
 pub struct Webhook {
-    /// Where the API server connects; the path is /mutate
+    /// Where the API server connects; the path is /mutate, or /mutate-by-namespace for pods with no label
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8443", value_parser = address)]
     listen: SocketAddr,
     /// The PEM certificate chain, which is read again when it changes

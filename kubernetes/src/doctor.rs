@@ -1,5 +1,6 @@
 //! Says what would be measured of a job's pods.
 
+use crate::kinds::Lead;
 use crate::registry::Registries;
 use crate::{INJECT_LABEL, inject, manifests};
 use anyhow::Result;
@@ -16,7 +17,12 @@ pub async fn explain(target: &manifests::PodTemplate, registries: &Registries) -
     let command = Secrets::of(&command, &Default::default()).command(&command);
     let pods = target.pods.map_or("a changing number of pods".into(), |pods| plural(pods as usize, "pod"));
     let of_all = place.agents.map_or(String::new(), |agents| format!(" of the run's {agents}"));
-    let lead = if place.is_lead { "; the run ends with them" } else { "" };
+    let lead = match place.lead {
+        Lead::None => String::new(),
+        Lead::All => "; the run ends with them".into(),
+        Lead::Rank(rank) => format!("; the run ends with rank {rank}"),
+        Lead::Enough(count) => format!("; the run has succeeded once {count} of them have"),
+    };
     let text = |value: &Value| value.as_str().map_or(value.to_string(), str::to_owned);
     let gpus = match inject::gpus_of(container) {
         Some(amount) => (Severity::Ok, format!("GPUs in each pod: {}", text(amount))),

@@ -25,8 +25,10 @@ pub mod yaml;
 pub use redacted::redacted;
 use serde_json::Value;
 
-/// The label that asks for injection, with the value `"true"`.
+/// The label that asks for injection, with the value `"true"`: of a pod, or of a namespace's pods with GPUs.
 pub const INJECT_LABEL: &str = "trainmeter.dev/inject";
+/// Of a pod that has an agent, so that the others can be listed.
+const INJECTED_LABEL: &str = "trainmeter.dev/injected";
 /// The audience of the service-account tokens that a collector accepts.
 pub const AUDIENCE: &str = "trainmeter";
 

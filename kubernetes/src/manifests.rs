@@ -14,6 +14,7 @@ pub struct PodTemplate {
     pub place: Place,
     pub pods: Option<u64>,
     pub template: Value,
+    may_have_sidecar: bool,
     document: usize,
     pointer: String,
 }
@@ -34,8 +35,10 @@ pub fn targets(documents: &[Value]) -> Result<Vec<PodTemplate>> {
     Ok(targets)
 }
 
+/// Whether its operator writes the pods' commands, over any that we would give them.
 pub fn needs_webhook(job: &Value) -> bool {
-    kinds::of_manifest(job) == Some(kinds::RAY_JOB) || job["kind"] == "TrainJob"
+    let has_rays_plugin = job["spec"]["plugins"].get("ray").is_some();
+    kinds::of_manifest(job) == Some(kinds::RAY_JOB) || job["kind"] == "TrainJob" || has_rays_plugin
 }
 
 fn targets_in(object: &Value, document: usize, at: &str) -> Result<Vec<PodTemplate>> {
@@ -47,7 +50,7 @@ fn targets_in(object: &Value, document: usize, at: &str) -> Result<Vec<PodTempla
         ),
         (Some(kind), _) => (kind, object, ""),
         (None, "CronJob") => (kinds::JOB, &object["spec"]["jobTemplate"], "/spec/jobTemplate"),
-        (None, _) => return Ok(Vec::new()),
+        (None, _) => return Ok(targets_of_any_kind(object, &title, document, at)),
     };
     let of = |pointer: &str| job.pointer(pointer).cloned().unwrap_or_default();
     let mut templates = kind.templates(job);
@@ -57,26 +60,74 @@ fn targets_in(object: &Value, document: usize, at: &str) -> Result<Vec<PodTempla
     templates.retain(|template| of(&template.pointer)["metadata"]["labels"][INJECT_LABEL] != "false");
     let target = |found: &crate::kinds::Template| {
         let mut template = of(&found.pointer);
-        // The operator would give it this command, but only while it has none.
-        let starts_sshd = (kind, &*found.role, object["apiVersion"].text())
-            == (kinds::MPI_JOB, "worker", "kubeflow.org/v2beta1");
-        if let Some(first) =
-            template.pointer_mut("/spec/containers/0").filter(|first| starts_sshd && first.is_object())
-            && first["command"].items().is_empty()
-            && first["args"].items().is_empty()
+        if let Some(first) = template.pointer_mut("/spec/containers/0").filter(|first| first.is_object())
+            && (kind, &*found.role) == (kinds::MPI_JOB, "worker")
         {
-            first["command"] = json!(["/usr/sbin/sshd", "-De"]);
+            give_mpi_workers_command(first, object["apiVersion"].text());
         }
         PodTemplate {
             title: if templates.len() > 1 { format!("{title}, {}", found.role) } else { title.clone() },
             place: Place::new(kind, &found.role, &templates),
             pods: found.pods,
+            may_have_sidecar: keeps_native_sidecars(object),
             template,
             document,
             pointer: format!("{at}{within}{}", found.pointer),
         }
     };
     Ok(templates.iter().map(target).collect())
+}
+
+/// The operator would give the worker its command, but only while it has none.
+fn give_mpi_workers_command(container: &mut Value, api_version: &str) {
+    match (container["command"].items(), container["args"].items()) {
+        ([], []) if api_version == "kubeflow.org/v2beta1" => {
+            container["command"] = json!(["/usr/sbin/sshd", "-De"])
+        }
+        ([], _) if api_version != "kubeflow.org/v2beta1" => {
+            (container["command"], container["args"]) = (json!(["sleep"]), json!(["365d"]))
+        }
+        _ => {}
+    }
+}
+
+/// An operator that was built before native sidecars refuses one, or makes it an init container that never ends.
+/// A file does not say how old its operator is.
+fn keeps_native_sidecars(object: &Value) -> bool {
+    let group = object["apiVersion"].text().split_once('/').map_or("", |(group, _)| group);
+    ["", "apps", "batch", "jobset.x-k8s.io", "leaderworkerset.x-k8s.io"].contains(&group)
+}
+
+/// A file may hold a database beside the job, so only templates that have the label or ask for GPUs count.
+fn targets_of_any_kind(object: &Value, title: &str, document: usize, at: &str) -> Vec<PodTemplate> {
+    let (mut unseen, mut targets) = (vec![(at.to_owned(), object)], Vec::new());
+    while let Some((pointer, value)) = unseen.pop() {
+        let label = &value["metadata"]["labels"][INJECT_LABEL];
+        match value {
+            _ if !value["spec"]["containers"][0]["image"].is_string() => {}
+            _ if label == "true" || (label != "false" && inject::wants_gpus(value)) => {
+                targets.push(PodTemplate {
+                    title: format!("{title}, {}", &pointer[at.len()..]),
+                    place: Place::new(kinds::POD, "worker", &[]),
+                    pods: None,
+                    template: value.clone(),
+                    may_have_sidecar: keeps_native_sidecars(object),
+                    document,
+                    pointer,
+                });
+                continue;
+            }
+            _ => continue,
+        }
+        let fields = value
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(key, inner)| (key.replace('~', "~0").replace('/', "~1"), inner));
+        let items = value.items().iter().enumerate().map(|(index, inner)| (index.to_string(), inner));
+        unseen.extend(fields.chain(items).rev().map(|(key, inner)| (format!("{pointer}/{key}"), inner)));
+    }
+    targets
 }
 
 impl PodTemplate {
@@ -103,7 +154,9 @@ impl PodTemplate {
         settings: &InjectSettings,
         image: Option<&Entrypoint>,
     ) -> Result<()> {
-        let patched = inject::patch(&self.template, &self.place, settings, image)?.document;
+        let settings =
+            InjectSettings { sidecar: settings.sidecar && self.may_have_sidecar, ..settings.clone() };
+        let patched = inject::patch(&self.template, &self.place, &settings, image)?.document;
         documents[self.document]
             .pointer_mut(&self.pointer)
             .into_iter()

@@ -99,7 +99,7 @@ pub fn never_ends(object: &Value) -> bool {
 }
 
 /// `None` while it has not ended, and an error with the cause if it failed.
-fn ending(object: &Value) -> Option<Result<(), String>> {
+pub(crate) fn ending(object: &Value) -> Option<Result<(), String>> {
     let status = &object["status"];
     let failure = |reason: &str| {
         Some(Err(format!("{} {} failed: {reason}", object["kind"].text(), name(object))
@@ -123,13 +123,14 @@ fn ending(object: &Value) -> Option<Result<(), String>> {
     }
 }
 
-fn queue_reason(object: &Value) -> Option<String> {
+fn queue_reason(object: &Value, has_nodes: bool) -> Option<String> {
     let spec = &object["spec"];
     let queue = object["metadata"]["labels"]["kueue.x-k8s.io/queue-name"].as_str();
     let is_held = spec["suspend"] == true
         || spec["runPolicy"]["suspend"] == true
         || !spec["schedulingGates"].items().is_empty();
-    let in_volcano = object["status"]["state"]["phase"] == "Pending";
+    // Volcano calls a job pending until its pods run, also when they have their nodes and cannot start.
+    let in_volcano = object["status"]["state"]["phase"] == "Pending" && !has_nodes;
     match queue.or(spec["queue"].as_str()) {
         _ if !is_held && !in_volcano => None,
         Some(queue) => Some(format!("in the queue {queue}")),
@@ -143,7 +144,10 @@ fn latest_warning(warnings: &[Value], is_about: impl Fn(&Value) -> bool) -> Opti
 }
 
 fn obstacle(pod: &Value, warnings: &[Value]) -> Option<JobState> {
-    if pod["metadata"]["labels"][INJECT_LABEL] != "false" && !inject::is_injected(pod) {
+    let labels = &pod["metadata"]["labels"];
+    // A TrainJob's initializers only fetch its data and its model.
+    let only_fetches = labels["jobset.sigs.k8s.io/replicatedjob-name"].text().ends_with("initializer");
+    if labels[INJECT_LABEL] != "false" && !only_fetches && !inject::is_injected(pod) {
         let why =
             pod["metadata"]["annotations"][inject::STATUS].as_str().unwrap_or("the webhook did not see it");
         return Some(JobState::Failed(format!("the pod {} would not be measured: {why}", name(pod))));
@@ -189,7 +193,10 @@ pub fn of(deciders: &[Value], pods: &[Value], warnings: &[Value]) -> JobState {
     }
     let is_live = |pod: &&Value| ending(pod).is_none() && pod["metadata"]["deletionTimestamp"].is_null();
     let live = Vec::from_iter(pods.iter().filter(is_live));
-    if let Some(reason) = deciders.iter().chain(live.iter().copied()).find_map(queue_reason) {
+    let has_nodes = live.iter().any(|pod| pod["spec"]["nodeName"].is_string());
+    if let Some(reason) =
+        deciders.iter().chain(live.iter().copied()).find_map(|object| queue_reason(object, has_nodes))
+    {
         return JobState::Queued(reason);
     }
     if let Some(state) = live.iter().find_map(|pod| obstacle(pod, warnings)) {
@@ -265,5 +272,23 @@ mod tests {
         assert!(
             matches!(of(&[job("RayJob", json!({}), json!({}))], &[pod], &[]), JobState::Failed(cause) if cause.contains("webhook"))
         );
+    }
+
+    #[test]
+    fn a_volcano_job_whose_pod_has_its_node_is_no_longer_queued() {
+        let volcano = job("Job", json!({"queue": "q"}), json!({"state": {"phase": "Pending"}}));
+        let pod = json!({
+            "metadata": {"labels": {INJECT_LABEL: "false"}},
+            "spec": {"nodeName": "n"},
+            "status": {"containerStatuses": [{"state": {"waiting": {"reason": "ImagePullBackOff"}}}]},
+        });
+        assert!(matches!(of(&[volcano], &[pod], &[]), JobState::CannotStart(_)));
+    }
+
+    #[test]
+    fn a_train_jobs_initializer_needs_no_agent() {
+        let labels = json!({"jobset.sigs.k8s.io/replicatedjob-name": "dataset-initializer"});
+        let pod = json!({"metadata": {"labels": labels}, "status": {"phase": "Running"}});
+        assert_eq!(of(&[job("TrainJob", json!({}), json!({}))], &[pod], &[]), JobState::Running);
     }
 }

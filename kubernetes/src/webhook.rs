@@ -3,7 +3,7 @@
 use crate::cache::Cache;
 use crate::cluster::Cluster;
 use crate::inject::{self, Entrypoint, InjectSettings, Patch};
-use crate::kinds::{self, Place};
+use crate::kinds::{self, Lead, Place, Template};
 use crate::registry::{self, Registries};
 use crate::{INJECT_LABEL, Json};
 use anyhow::{Context, Result};
@@ -25,7 +25,6 @@ const OWNER_DEADLINE: Duration = Duration::from_secs(2);
 const IMAGE_DEADLINE: Duration = Duration::from_secs(4);
 /// Short, since a tag can move.
 const IMAGE_LIFETIME: Duration = Duration::from_secs(60);
-const EVENT_LIFETIME: Duration = Duration::from_secs(60);
 const LARGEST_REVIEW_BYTES: usize = 8 << 20;
 
 pub struct Webhook {
@@ -38,7 +37,6 @@ pub struct Webhook {
     caller_tokens: Option<TokenFile>,
     /// Failures too, so that a dead registry does not delay every pod of a job.
     images: Cache<Result<Entrypoint, String>>,
-    events: Cache<()>,
 }
 
 impl Webhook {
@@ -48,8 +46,13 @@ impl Webhook {
         registries: Registries,
         caller_tokens: Option<TokenFile>,
     ) -> Self {
-        let (images, events) = (Cache::new(IMAGE_LIFETIME), Cache::new(EVENT_LIFETIME));
-        Self { settings: Box::new(settings), cluster, registries, caller_tokens, images, events }
+        Self {
+            settings: Box::new(settings),
+            cluster,
+            registries,
+            caller_tokens,
+            images: Cache::new(IMAGE_LIFETIME),
+        }
     }
 
     pub async fn serve(
@@ -59,14 +62,16 @@ impl Webhook {
     ) -> Result<()> {
         let routes = Router::new()
             .route("/healthz", get("ok\n"))
-            .route("/mutate", post(review))
-            .route("/mutate/{token}", post(review));
+            .route("/mutate", post(review::<false>))
+            .route("/mutate/{token}", post(review::<false>))
+            .route("/mutate-by-namespace", post(review::<true>))
+            .route("/mutate-by-namespace/{token}", post(review::<true>));
         let routes = routes.layer(DefaultBodyLimit::max(LARGEST_REVIEW_BYTES)).with_state(Arc::new(self));
         Ok(axum::serve(listener, routes).with_graceful_shutdown(stop).await?)
     }
 
-    async fn place(&self, pod: &Value, namespace: &str) -> Place {
-        let (kind, role) = kinds::of_pod(pod);
+    /// `None` for a pod that is not to be measured.
+    async fn place(&self, pod: &Value, namespace: &str, by_namespace: bool) -> Option<Place> {
         let top = match &self.cluster {
             Some(cluster) => timeout(OWNER_DEADLINE, cluster.top_owner(pod, namespace))
                 .await
@@ -76,10 +81,27 @@ impl Webhook {
             None => None,
         };
         let job = top.as_ref().and_then(|top| top.object.as_deref()).unwrap_or(&Value::Null);
+        let (kind, role) = match (kinds::of_pod(pod), kinds::of_manifest(job)) {
+            ((own, _), Some(owners)) if own != owners => (owners, "submitter".into()),
+            (own, _) => own,
+        };
         let mut templates = if job.is_null() { Vec::new() } else { kind.templates(job) };
-        templates.retain(|template| job.pointer(&template.pointer).is_some_and(asks_for_it));
-        let job = top.map(|top| (top.reference["name"].text().into(), top.reference["uid"].text().into()));
-        Place { job, ..Place::new(kind, &role, &templates) }
+        let template = |found: &Template| job.pointer(&found.pointer).unwrap_or(&Value::Null);
+        let has_gpus = templates.iter().map(template).any(inject::wants_gpus);
+        // A launcher has no GPU, but prints the steps and ends the job of those that do.
+        let is_wanted = |pod: &Value, lead: Lead| match label(pod) {
+            Some(value) => value == "true",
+            None => by_namespace && (inject::wants_gpus(pod) || (has_gpus && lead != Lead::None)),
+        };
+        if !is_wanted(pod, Place::new(kind, &role, &templates).lead) {
+            return None;
+        }
+        templates.retain(|found| is_wanted(template(found), found.lead));
+        let logs = kinds::driver_logs(job, &role, &templates);
+        let job =
+            top.as_ref().map(|top| (top.reference["name"].text().into(), top.reference["uid"].text().into()));
+        let job = job.or_else(|| kinds::gang(pod).filter(|_| kind == kinds::POD));
+        Some(Place { job, logs, ..Place::new(kind, &role, &templates) })
     }
 
     async fn entrypoint(
@@ -120,20 +142,17 @@ impl Webhook {
         })
     }
 
-    async fn patch(&self, pod: &Value, namespace: &str, token: Option<&str>) -> Result<Patch> {
+    async fn patch(&self, pod: &Value, namespace: &str, place: &Place, token: Option<&str>) -> Result<Patch> {
         // Anybody in the cluster can reach us, and claim to ask for any namespace.
         let is_api_server = match self.caller_tokens.as_ref().zip(token) {
             Some((known, token)) => known.identify(token).await?.is_some(),
             None => false,
         };
-        let image = async {
-            match inject::image_to_look_up(pod, kinds::of_pod(pod).0)? {
-                Some(image) => self.entrypoint(pod, namespace, image, is_api_server).await.map(Some),
-                None => Ok(None),
-            }
+        let image = match inject::image_to_look_up(pod, place.kind)? {
+            Some(image) => Some(self.entrypoint(pod, namespace, image, is_api_server).await?),
+            None => None,
         };
-        let (place, image) = tokio::join!(self.place(pod, namespace), image);
-        inject::patch(pod, &place, &(self.settings)()?, image?.as_ref())
+        inject::patch(pod, place, &(self.settings)()?, image.as_ref())
     }
 
     /// On the pod's owner, since the pod itself has no UID yet and often no name.
@@ -147,41 +166,20 @@ impl Webhook {
         let about = top
             .or(metadata["ownerReferences"].get(0).cloned())
             .unwrap_or(json!({"apiVersion": "v1", "kind": "Pod", "name": name}));
-        let now = jiff::Timestamp::now().strftime("%FT%TZ").to_string();
-        let event = json!({
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"generateName": "trainmeter-"},
-            "involvedObject": {"apiVersion": about["apiVersion"], "kind": about["kind"], "name": about["name"], "uid": about["uid"], "namespace": namespace},
-            "type": "Warning",
-            "reason": "NotMeasured",
-            "message": format!("trainmeter leaves a pod unmeasured: {message:.900}"),
-            "source": {"component": "trainmeter-webhook"},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        });
-        let create = async {
-            cluster
-                .create(
-                    &format!(
-                        "/api/v1/namespaces/{}/events",
-                        String::from_iter(url::form_urlencoded::byte_serialize(namespace.as_bytes()))
-                    ),
-                    &event,
-                )
-                .await
-                .map(drop)
-        };
-        self.events.get(format!("{namespace} {about} {message}"), create).await
+        cluster.say_not_measured(namespace, &about, message, "trainmeter-webhook").await
     }
 }
 
-fn asks_for_it(pod: &Value) -> bool {
-    pod["metadata"]["labels"][INJECT_LABEL] == "true"
+fn label(pod: &Value) -> Option<&str> {
+    pod["metadata"]["labels"][INJECT_LABEL].as_str()
 }
 
-async fn review(State(webhook): State<Arc<Webhook>>, token: Option<Path<String>>, body: Bytes) -> Response {
+/// With `BY_NAMESPACE`, the pod's namespace has the label.
+async fn review<const BY_NAMESPACE: bool>(
+    State(webhook): State<Arc<Webhook>>,
+    token: Option<Path<String>>,
+    body: Bytes,
+) -> Response {
     let review: Value = serde_json::from_slice(&body).unwrap_or_default();
     let (request, pod) = (&review["request"], &review["request"]["object"]);
     if !request["uid"].is_string() {
@@ -190,12 +188,12 @@ async fn review(State(webhook): State<Arc<Webhook>>, token: Option<Path<String>>
     let mut response = json!({"uid": request["uid"], "allowed": true});
     if request["operation"] == "CREATE"
         && request["kind"]["kind"] == "Pod"
-        && asks_for_it(pod)
         && !inject::is_injected(pod)
+        && let namespace = request["namespace"].text()
+        && let Some(place) = webhook.place(pod, namespace, BY_NAMESPACE).await
     {
-        let namespace = request["namespace"].text();
         let patch = webhook
-            .patch(pod, namespace, token.as_ref().map(|token| token.as_str()))
+            .patch(pod, namespace, &place, token.as_ref().map(|token| token.as_str()))
             .await
             .unwrap_or_else(|error| {
                 let (message, mut patch) = (format!("{error:#}"), Patch::of(pod));

@@ -45,6 +45,27 @@ def tier(name, is_available, needs):
     return unittest.skipUnless(is_available, f"{name}: it needs {needs}")
 
 
+def slow(test):
+    """Marks a test or a class that does not fit in CI's half hour. Each has a quicker relative that does."""
+    test.is_slow = True
+    return test
+
+
+def is_slow(test):
+    return any(hasattr(marked, "is_slow") for marked in (test, getattr(test, test._testMethodName)))
+
+
+def chosen(suite):
+    """Without the slow ones, unless `tests/run --all` asks for them. Those that are left out are named."""
+    tests = flatten(suite)
+    if os.environ.get("TEST_SLOW"):
+        return tests
+    left_out = [test for test in tests if is_slow(test)]
+    if left_out and "TEST_CLASS" not in os.environ:
+        print(*(f"LEFT OUT, for `tests/run --all`: {test.id()}" for test in left_out), sep="\n", flush=True)
+    return [test for test in tests if test not in left_out]
+
+
 def flatten(suite):
     return [test for part in suite for test in (flatten(part) if isinstance(part, unittest.TestSuite) else [part])]
 

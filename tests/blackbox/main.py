@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 
-from harness import flatten
+from harness import chosen
 
 AT_ONCE = int(os.environ.get("TEST_AT_ONCE", "3"))
 # These fill the processors, and would slow the clocks and timeouts that other tests check. Each list has a turn.
@@ -50,10 +50,10 @@ def run_apart(name):
 def main():
     loader, classes = unittest.TestLoader(), defaultdict(list)
     loader.testNamePatterns = [f"*{word}*" for word in sys.argv[1:]] or None
-    for test in flatten(loader.discover(str(Path(__file__).parent))):
+    for test in chosen(loader.discover(str(Path(__file__).parent))):
         classes[test.id().rpartition(".")[0]].append(test)
     if "TEST_CLASS" in os.environ:
-        return run_here(os.environ["TEST_REPORT"], classes[os.environ["TEST_CLASS"]])
+        return run_here(os.environ["TEST_REPORT"], classes[os.environ.pop("TEST_CLASS")])
 
     outcomes = []
     for turn in [sorted(classes.keys() - set(chain(*HUNGRY))), *HUNGRY]:

@@ -10,7 +10,7 @@ import test_delivery
 import test_ranks
 import test_store
 from backends import InDirectory
-from harness import AGENT, TRAINMETER, Case, stepping, wait_for
+from harness import AGENT, TRAINMETER, Case, chosen, slow, stepping, wait_for
 
 CLIENTS = [Path("/mnt/first"), Path("/mnt/second")]
 NOBODY = 65534
@@ -35,7 +35,12 @@ class OnNfs(InDirectory):
         (CLIENTS[1] / self.folder.name / path).unlink()
 
 
-class Store(test_store.Suite, OnNfs, Case):
+@slow
+class WholeSuite(test_store.Suite, OnNfs, Case):
+    pass
+
+
+class Store(OnNfs, Case):
     def test_root_is_squashed_and_a_folder_closed_to_it_is_named(self):
         self.measure(["true"])
         self.assertEqual((self.store / "it/manifest.json").stat().st_uid, NOBODY)
@@ -108,4 +113,5 @@ class Yama(Case):
 
 
 if __name__ == "__main__":
-    unittest.main(argv=sys.argv)
+    tests = chosen(unittest.defaultTestLoader.loadTestsFromModule(sys.modules[__name__]))
+    sys.exit(not unittest.TextTestRunner(verbosity=2).run(unittest.TestSuite(tests)).wasSuccessful())

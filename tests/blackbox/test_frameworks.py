@@ -5,7 +5,7 @@ import json
 import re
 import subprocess
 
-from harness import ROOT, TOOLS, TRAINMETER, Case, findings, free_port, rate, tier, timing_slack
+from harness import ROOT, TOOLS, TRAINMETER, Case, findings, free_port, rate, slow, tier, timing_slack
 from standin import gpus, uuid
 
 BIN = TOOLS / "frameworks/bin"
@@ -79,6 +79,7 @@ class Frameworks(WithFrameworks):
         self.assertGreater(result["goodput"]["evaluation_s"], 0)
         self.assertLessEqual({"loss", "eval_loss"}, set(result["metrics"]))
 
+    @slow
     def test_a_trainer_that_is_preempted_and_resumed(self):
         times_s = []
         for how, code in ("preempt", 143), ("resume", 0):
@@ -91,6 +92,7 @@ class Frameworks(WithFrameworks):
         state = self.trainmeter("parse", "--json", "checkpoints/checkpoint-200/trainer_state.json").stdout
         self.assert_near(json.loads(state)["metrics"]["loss"], result["metrics"]["loss"], 0.001)
 
+    @slow
     def test_stable_baselines3(self):
         result = self.measure([*PYTHON, JOBS / "ppo.py"])
         times_s = [
@@ -120,18 +122,21 @@ class Frameworks(WithFrameworks):
         result = self.live_and_from_the_log([*PYTHON, JOBS / "lightning_fit.py", "TQDMProgressBar", "0.5"], "lightning")
         self.assertGreater(result["goodput"]["evaluation_s"], 0)
 
+    @slow
     def test_lightning_with_rich_on_a_terminal(self):
         terminal = "import pty, sys; pty.spawn(sys.argv[1:])"
         job = [*PYTHON, JOBS / "lightning_fit.py", "RichProgressBar", "0.5"]
         self.call(*PYTHON, "-c", terminal, TRAINMETER, "run", "--", *job, env={"TERM": "xterm"})
         self.assert_agrees_with_its_clock(self.only_run(), "lightning")
 
+    @slow
     def test_lightning_with_rich_in_a_pipe_shows_only_its_last_epoch(self):
         result = self.measure([*PYTHON, JOBS / "lightning_fit.py", "RichProgressBar", "1.0"])
         last_epoch = json.loads((self.folder / "clock.json").read_text())["ends"][-120:]
         self.assert_near(rate(result, "steps/s")["steady"], 119 / (last_epoch[-1] - last_epoch[0]), 0.03)
         self.assertEqual((findings(result), result["steps"]["last"], result["goodput"]), (["one_report"], 360, None))
 
+    @slow
     def test_around_torchrun(self):
         self.live_and_from_the_log([*torchrun(), DDP], "tqdm")
 
@@ -147,10 +152,12 @@ class Frameworks(WithFrameworks):
         self.assertEqual((result["status"], result["completeness"]["agents_expected"]), ("succeeded", len(members)))
         self.assert_agrees_with_its_clock(result, "tqdm")
 
+    @slow
     def test_under_torchrun(self):
         self.call(*torchrun(), "--no-python", TRAINMETER, "run", "--", *PYTHON, DDP)
         self.assert_ranks_joined(["worker-0", "worker-1"])
 
+    @slow
     def test_under_mpirun(self):
         self.call(*MPIRUN, TRAINMETER, "run", "--", *PYTHON, DDP)
         self.assert_ranks_joined(["worker-0", "worker-1", "worker-2"])

@@ -7,7 +7,7 @@ import random
 import re
 
 import test_frameworks
-from harness import ROOT, TOOLS, TRAINMETER, findings, rate
+from harness import ROOT, TOOLS, TRAINMETER, findings, rate, slow
 from standin import gpus, uuid
 from test_frameworks import JOBS, MPIRUN, OF_THE_MACHINE, PYTHON, frameworks, torchrun
 
@@ -80,6 +80,7 @@ class Meter(Inside):
     def test_fsdp2(self):
         self.assert_tokens_agree(self.launch("under mpirun", "fsdp", "unsharded"), 3)
 
+    @slow
     def test_deepspeed_with_two_groups_of_parameters(self):
         env = {"PYTHONPATH": str(TOOLS / "deepspeed"), "DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1"}
         self.assert_tokens_agree(self.launch("torchrun", "--steps", 40, "deepspeed", "unsharded", env=env), 3)
@@ -101,10 +102,12 @@ class Meter(Inside):
         self.assertEqual(set(findings(result)) - OF_THE_MACHINE, set())
         return result
 
+    @slow
     def test_hugging_face_trainer(self):
         result = self.assert_agrees_with_the_trainer([JOBS / "hf_trainer.py"], "tokens/s", 8 * 64)
         self.assertEqual((result["steps"]["total"], "loss" in result["metrics"]), (200, True))
 
+    @slow
     def test_lightning(self):
         job = [JOBS / "lightning_fit.py", "TQDMProgressBar", "0.5"]
         parts = self.assert_agrees_with_the_trainer(job, "samples/s", 128)["breakdown"]
@@ -170,6 +173,7 @@ class Faults(Inside):
         said = self.trainmeter(*line.replace("--standalone", " ".join(torchrun()[-2:])).split()).stderr.decode()
         self.assertRegex(said, r"slow_rank: rank 1 \(.*\) is \d\d% slower than its peers")
 
+    @slow
     def test_a_slow_rank_under_mpirun(self):
         finding = self.named("under mpirun", "slow_rank", "slow", env=gpus("healthy=1 gpus=3"))
         self.assertEqual(
@@ -181,6 +185,7 @@ class Faults(Inside):
     def test_a_starved_rank(self):
         self.named("torchrun", "input_bound", "starved", "fsdp")
 
+    @slow
     def test_collections_at_different_times(self):
         self.only(self.launch("around mpirun", "--steps", 30, "gc"), "unsynced_gc")
 
@@ -212,6 +217,7 @@ class Faults(Inside):
         saved = json.loads(self.trainmeter("parse", "--json", "trainmeter-runs/run-1/output/worker-0.log").stdout)
         self.assertEqual([saved["findings"][0]["evidence"][key] for key in ("rank", "cause")], [self.rank, "cuda_oom"])
 
+    @slow
     def test_a_segfault_under_each_launcher(self):
         for launcher in ("torchrun", "around mpirun", "under mpirun"):
             with self.subTest(launcher):
@@ -233,6 +239,7 @@ class Faults(Inside):
             self.trainmeter("stacks", "run-1").stdout.decode(), rf"rank {self.rank} .*\n +read_next_shard \("
         )
 
+    @slow
     def test_a_hang_across_agents_has_flight_recorders_counts(self):
         flags = ["--inside", "--hang-after", "12s", "--on-hang", "terminate"]
         hang = self.named("under mpirun", "hang", "hang", flags=flags, code={1, 143})

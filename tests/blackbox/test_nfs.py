@@ -22,7 +22,8 @@ class Nfs(Case):
     def test_in_a_virtual_machine(self):
         library_folder(False)
         settings = [f"TEST_BINARIES={BINARIES}", f"TEST_TOOLS={TOOLS}", "TEST_PATIENCE_S=600"]
-        inside = ["env", *settings, sys.executable, "-B", Path(__file__).with_name("on_nfs.py"), "-v"]
+        settings.append(f"TEST_SLOW={os.environ.get('TEST_SLOW', '')}")
+        inside = ["env", *settings, sys.executable, "-B", Path(__file__).with_name("on_nfs.py")]
         done = subprocess.run(
             [ROOT / "tests/nfs/boot", TOOLS / "kernel", *inside],
             env={"PATH": PATH},
@@ -31,5 +32,6 @@ class Nfs(Case):
             timeout=2400,
             check=False,
         )
+        print(done.stdout)
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
         self.assertRegex(done.stdout, r"Ran \d\d tests in \S+\s+OK\s")

@@ -112,6 +112,8 @@ def install():
     gpus = [{"op": "add", "path": "/status/capacity/nvidia.com~1gpu", "value": "64"}]
     kubectl("patch node node --subresource status --type json -p", json.dumps(gpus))
     define_kind("MPIJob", "kubeflow.org", "v2beta1")
+    for kind, group in [("TFJob", "kubeflow.org"), ("RayJob", "ray.io"), ("RayCluster", "ray.io")]:
+        define_kind(kind, group, "v1")
     let_editors_use("kubeflow.org")
 
     url = minio.serve(host=NODE)
@@ -155,6 +157,10 @@ def job(name, pod_template, **spec):
 
 def variables(**values):
     return [{"name": name, "value": value} for name, value in values.items()]
+
+
+def members(result):
+    return sorted(attempt["member"] for attempt in result["attempts"])
 
 
 def old_glibc():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "blackbox"))
 import kube  # noqa: E402
-from harness import flatten  # noqa: E402
+from harness import chosen  # noqa: E402
 
 AT_ONCE = 3
 
@@ -23,7 +23,7 @@ def run(test):
 def main():
     loader = unittest.TestLoader()
     loader.testNamePatterns = [f"*{word}*" for word in sys.argv[1:]] or None
-    tests = flatten(loader.discover(str(Path(__file__).parent)))
+    tests = chosen(loader.discover(str(Path(__file__).parent)))
     kube.install()
     disruptive = [test for test in tests if getattr(test, "is_disruptive", False)]
     with ThreadPoolExecutor(AT_ONCE) as pool:

@@ -1,11 +1,13 @@
 """Jobs that get the label, on the chart's collector and MinIO."""
 
 import json
+import ssl
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 from boot import run
-from harness import rate
+from harness import rate, slow
 from kube import (
     LABEL,
     LEASE_S,
@@ -17,39 +19,16 @@ from kube import (
     job,
     kubectl,
     manifest,
+    members,
     pod,
     template,
     variables,
     wait_for_webhook,
 )
+from operators import mpi_pods
 from standin import uuid
 
 ENDLESS = "steps 30; exec sleep 1000"
-
-
-def mpi_pods(owner, launcher, worker, workers):
-    """As mpi-operator makes them: the workers directly, and the launcher through a Job."""
-    name = owner["metadata"]["name"]
-    reference = {key: owner[key] for key in ("apiVersion", "kind")}
-    owners = [{**reference, "name": name, "uid": owner["metadata"]["uid"], "controller": True}]
-
-    def labelled(pod_template, role, **more):
-        labels = {"operator-name": "mpi-operator", "job-name": name, "job-role": role, **more}
-        labels = {f"training.kubeflow.org/{key}": value for key, value in labels.items()}
-        metadata = pod_template.get("metadata", {})
-        return {**pod_template, "metadata": {**metadata, "labels": metadata.get("labels", {}) | labels}}
-
-    made = [job(f"{name}-launcher", labelled(launcher, "launcher"))]
-    for index in range(workers):
-        made.append({"apiVersion": "v1", "kind": "Pod", **labelled(worker, "worker", **{"replica-index": str(index)})})
-        made[-1]["metadata"]["name"] = f"{name}-worker-{index}"
-    for one in made:
-        one["metadata"]["ownerReferences"] = owners
-    return made
-
-
-def members(result):
-    return sorted(attempt["member"] for attempt in result["attempts"])
 
 
 class Jobs(OnCluster):
@@ -221,12 +200,25 @@ class Outages(OnCluster):
         eventually(lambda: len(kubectl(pods).split()) == replicas, f"{replicas} of the {component}")
         kubectl(f"-n trainmeter rollout status deploy/trainmeter-{component}")
 
-    def test_a_job_runs_with_the_webhook_down(self):
+    def test_a_job_runs_with_the_webhook_down_and_the_collector_says_so(self):
         self.addCleanup(wait_for_webhook)
         self.addCleanup(self.scale, "webhook", 1)
         self.scale("webhook", 0)
-        self.create(job("bare", template("true", labels=LABEL)))
-        self.assertNotIn("initContainers", self.wait_for_pods("Succeeded")[0]["spec"])
+        self.create(job("bare", template("exec sleep 1000", labels=LABEL)))
+        self.assertNotIn("initContainers", self.wait_for_pods("Running")[0]["spec"])
+        event, *_ = eventually(lambda: self.get("events --field-selector reason=NotMeasured"), "the Event")
+        self.assertEqual((event["involvedObject"]["name"], "webhook" in event["message"]), ("bare", True))
+        series = f'trainmeter_unmeasured_pods{{pod_namespace="{self.namespace}"}} 1'
+        eventually(lambda: series in self.metrics(), "the metric")
+
+    def metrics(self):
+        token = self.kubectl("create token default --audience trainmeter").strip()
+        address = kubectl("-n trainmeter get service trainmeter-collector -o jsonpath={.spec.clusterIP}")
+        headers = {"Authorization": f"Bearer {token}"}
+        request = urllib.request.Request(f"https://{address}:7448/metrics", headers=headers)
+        unchecked = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
+        with urllib.request.build_opener(urllib.request.ProxyHandler({}), unchecked).open(request) as response:
+            return response.read().decode()
 
     def waiting_job(self, name):
         """It ends when `release` is called, with ten more steps."""
@@ -252,6 +244,7 @@ class Outages(OnCluster):
         self.scale("collector", 2)
         self.assertEqual(self.wait_for_steps(30)["name"], "long")
 
+    @slow
     def test_an_outage_longer_than_the_grace_period_just_as_a_job_ends_loses_nothing(self):
         self.addCleanup(self.scale, "collector", 2)
         self.waiting_job("patient")
@@ -262,6 +255,7 @@ class Outages(OnCluster):
         self.scale("collector", 2)
         self.assert_whole()
 
+    @slow
     def test_deleted_collector_pods_just_as_a_job_ends_lose_nothing(self):
         self.waiting_job("unlucky")
         self.wait_for_steps(20)
@@ -284,6 +278,7 @@ class Outages(OnCluster):
         upgrade.result()
         self.assert_whole(len(names))
 
+    @slow
     def test_a_rollout_in_mid_run_loses_nothing(self):
         self.create(job("steady", template("steps 200; until [ -e /dev/shm/go ]; do sleep 1; done; steps 50 201")))
         self.wait_for_steps(10)

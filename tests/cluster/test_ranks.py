@@ -3,7 +3,7 @@
 import random
 import secrets
 
-from harness import ROOT, TOOLS
+from harness import ROOT, TOOLS, slow
 from kube import DISK, OnCluster, job, template, variables
 
 # The image has no libc and no Python, so the pods get the machine's.
@@ -39,10 +39,12 @@ class Ranks(OnCluster):
         self.assertIn((kind, rank, f"worker-{rank}"), found, result["findings"])
         return result
 
+    @slow
     def test_a_slow_rank_by_the_annotation(self):
         result = self.named("slow_rank", "slow", {"inside": "true"})
         self.assertEqual((result["throughput"][0]["unit"], len(result["ranks"])), ("tokens/s", 3))
 
+    @slow
     def test_the_first_crash_is_in_the_termination_message(self):
         self.named("crash", "oom", {})
         ends = [pod["status"]["containerStatuses"][0]["state"].get("terminated", {}) for pod in self.get("pods")]

@@ -158,7 +158,7 @@ impl Identity {
         &self,
         env: &Environment,
         ancestry: &impl Ancestry,
-    ) -> [(&'static str, Option<OsString>); 7] {
+    ) -> [(&'static str, Option<OsString>); 9] {
         let run_id = self.run_key.clone() + &self.launch.as_ref().map_or(String::new(), Launch::suffix);
         [
             ("TRAINMETER_RUN_ID", Some(run_id.into())),
@@ -166,6 +166,8 @@ impl Identity {
             (PARENT_VARIABLE, Some(self.role.clone().into())),
             ("TRAINMETER_PARENT_LAUNCH", Some(fingerprint(&launchers::placement(env, ancestry)).into())),
             ("TRAINMETER_LEAD", None),
+            ("TRAINMETER_LEAD_RANK", None),
+            ("TRAINMETER_ENOUGH", None),
             ("TRAINMETER_ROLE", None),
             ("TRAINMETER_RANK", None),
         ]

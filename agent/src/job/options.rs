@@ -29,6 +29,13 @@ pub struct RunOptions {
     #[arg(long, env = "TRAINMETER_LEAD", value_parser = BoolishValueParser::new())]
     #[arg(help_heading = "Runs of several agents")]
     pub lead: bool,
+    /// As --lead, for the member with this rank only
+    #[arg(long, value_name = "N", env = "TRAINMETER_LEAD_RANK", help_heading = "Runs of several agents")]
+    pub lead_rank: Option<u32>,
+    /// The run has succeeded once so many members of this role have
+    #[arg(long, value_name = "N", env = "TRAINMETER_ENOUGH", help_heading = "Runs of several agents")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    pub enough: Option<u32>,
     /// This member's role [default: worker, or launcher]
     #[arg(long, env = "TRAINMETER_ROLE", value_parser = name, help_heading = "Runs of several agents")]
     pub role: Option<String>,

@@ -217,7 +217,9 @@ fn start(recorder_config: &RecorderConfig, secrets: &Secrets) -> Start {
         environment: secrets.environment(&recorder_config.environment),
         working_directory: secrets.by_name("", &working_directory.to_string_lossy()),
         agents: recorder_config.identity.agents,
-        lead: options.lead,
+        lead: options.lead
+            || options.lead_rank.is_some_and(|rank| recorder_config.identity.rank == Some(rank)),
+        enough: options.enough,
         nested: recorder_config.identity.nested,
         sample_interval_s: options.interval.as_secs_f64(),
         max_output_bytes: options.max_output_bytes(),

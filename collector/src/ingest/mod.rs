@@ -12,7 +12,7 @@ use anyhow::Result;
 use binding::Arrival;
 use open_run::OpenRun;
 use prost::Message;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -57,6 +57,8 @@ pub struct Health {
     pub store_errors: AtomicU64,
     pub refusals: AtomicU64,
     pub streams: AtomicU64,
+    /// By namespace, the live pods that should have an agent and have none. `None` while the cluster does not say.
+    pub unmeasured_pods: Mutex<Option<BTreeMap<String, usize>>>,
     room: Arc<Semaphore>,
 }
 
@@ -78,6 +80,7 @@ impl Collector {
                 store_errors,
                 refusals,
                 streams,
+                unmeasured_pods: Mutex::default(),
                 room: Arc::new(Semaphore::new(MOST_WAITING_BYTES)),
             }),
             opened: Notify::new(),

@@ -152,7 +152,11 @@ impl OpenRun {
             sleep(settings.short_tick()).await;
         }
         loop {
-            let phase = self.worker.lock().await.work().await;
+            let mut phase = self.worker.lock().await.work().await;
+            if let Ok(RunPhase::AwaitsReport(result)) = phase {
+                phase = self.crew.report(&self.id).await.and(phase);
+                self.worker.lock().await.reported = phase.is_ok().then_some(result);
+            }
             self.is_closed.store(matches!(phase, Ok(RunPhase::Closed)), Relaxed);
             errors = if phase.is_ok() { 0 } else { MOST_TICKS_AFTER_AN_ERROR.min(errors + 1) };
             let news = self.handover.news.notified();
@@ -160,7 +164,7 @@ impl OpenRun {
                 // A little longer than a segment takes, so that a run which is heard needs no look in between.
                 Ok(RunPhase::Open) => drop(timeout(self.crew.tick() * 5 / 4, news).await),
                 Ok(RunPhase::Closed) if timeout(settings.lease, news).await.is_err() => return,
-                Ok(RunPhase::Closed) => {}
+                Ok(RunPhase::Closed | RunPhase::AwaitsReport(_)) => {}
                 Err(error) => {
                     tracing::warn!("cannot derive {}: {error:#}", self.id);
                     sleep(errors * settings.short_tick()).await;

@@ -2,7 +2,7 @@
 
 use crate::access::{self, Authenticators, Caller, Peer, Refusal};
 use crate::ingest::Collector;
-use crate::jobs::{Jobs, PodLookup};
+use crate::jobs::{Jobs, PodLookup, Verdicts, Witness};
 use futures::future::{self, BoxFuture};
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryFutureExt};
@@ -22,6 +22,7 @@ pub struct GrpcService {
     collector: Arc<Collector>,
     gate: Authenticators,
     jobs: Option<Arc<dyn Jobs>>,
+    verdicts: Option<Arc<Verdicts>>,
     /// Whether only callers of this process's own user are let in.
     is_local: bool,
 }
@@ -41,7 +42,8 @@ pub fn service(
     jobs: Option<Arc<dyn Jobs>>,
     is_local: bool,
 ) -> CollectorServer<GrpcService> {
-    let server = CollectorServer::new(GrpcService { collector, gate, jobs, is_local });
+    let verdicts = jobs.clone().map(|jobs| Arc::new(Verdicts::new(collector.clone(), jobs)));
+    let server = CollectorServer::new(GrpcService { collector, gate, jobs, verdicts, is_local });
     server.accept_compressed(Zstd).accept_compressed(Gzip).max_decoding_message_size(limits::MESSAGE_BYTES)
 }
 
@@ -81,7 +83,7 @@ impl Drop for Session {
 impl Session {
     /// Queues the next batch, and returns the wait for its acknowledgement.
     async fn next(&mut self) -> Result<Option<BoxFuture<'static, Result<Ack, Status>>>, Status> {
-        let GrpcService { collector, gate, jobs, .. } = &self.service;
+        let GrpcService { collector, gate, jobs, verdicts, .. } = &self.service;
         let batch = tokio::select! {
             biased;
             () = collector.closed() => None,
@@ -97,7 +99,11 @@ impl Session {
         if let Some((jobs, batch)) = jobs.as_deref().zip(stored.batch.as_mut()) {
             stored.observed = self.pod_lookup.about(jobs, batch, &self.caller).await?;
         }
-        let committed = collector.submit(stored, &self.caller).await?;
+        let witness = verdicts.clone().and_then(|verdicts| {
+            Some(Box::new((verdicts, Witness::of(stored.batch.as_ref()?, &self.caller)?)))
+        });
+        let note = |ack: &Ack| witness.into_iter().for_each(|both| both.0.note(&ack.run_id, both.1));
+        let committed = collector.submit(stored, &self.caller).await?.inspect_ok(note);
         Ok(Some(committed.map_err(|error| Refusal::from(error).into()).boxed()))
     }
 }

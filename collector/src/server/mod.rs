@@ -5,7 +5,7 @@ mod grpc;
 use crate::Settings;
 use crate::access::Authenticators;
 use crate::ingest::Collector;
-use crate::jobs::Jobs;
+use crate::jobs::{Jobs, count_unmeasured};
 use crate::listener::Listener;
 use crate::web::WebApp;
 use anyhow::Result;
@@ -46,6 +46,7 @@ impl Service {
         let collector = Collector::new(self.store.clone(), self.settings);
         let finished = self.archive.map(|to| archive::keep_copying(self.store, to, self.settings.lease));
         tokio::spawn(collector.clone().sweep(finished));
+        self.jobs.clone().map(|jobs| tokio::spawn(count_unmeasured(jobs, collector.clone())));
         if let Some(listener) = self.http {
             let (reader, gate, health) =
                 (collector.clone(), self.gate.clone(), Some(collector.health.clone()));

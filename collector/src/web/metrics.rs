@@ -49,7 +49,7 @@ impl Scrape {
         Ok(())
     }
 
-    fn health(&mut self, health: &Health) -> Result<()> {
+    fn health(&mut self, health: &Health, caller: &Caller) -> Result<()> {
         let counters = [
             ("records_total", "Records stored", &health.records),
             ("store_errors_total", "Batches that the store did not take", &health.store_errors),
@@ -59,6 +59,13 @@ impl Scrape {
             let counter = CounterVec::new(Opts::new(format!("trainmeter_collector_{name}"), help), &[])?;
             counter.with_label_values::<&str>(&[]).inc_by(count.load(Relaxed) as f64);
             self.registry.register(Box::new(counter))?;
+        }
+        let unmeasured = trainmeter_store::locked(&health.unmeasured_pods, |counts| counts.clone());
+        for (namespace, count) in
+            unmeasured.into_iter().flatten().filter(|(namespace, _)| caller.may_use(Some(namespace)))
+        {
+            let help = "Live pods that should have an agent and have none";
+            self.set("unmeasured_pods", help, &[("pod_namespace", &namespace)], Some(count as f64))?;
         }
         self.set(
             "collector_streams",
@@ -119,8 +126,8 @@ impl Scrape {
                 Some(alike.len() as f64),
             )?;
         }
-        for (metric, help, segment_reader) in GPU_READINGS {
-            let values = || live.gpus.iter().filter_map(segment_reader);
+        for (metric, help, reading) in GPU_READINGS {
+            let values = || live.gpus.iter().filter_map(reading);
             let mean = values().reduce(|a, b| a + b).map(|sum| sum / values().count() as f64);
             for (stat, value) in
                 [("min", values().reduce(f64::min)), ("mean", mean), ("max", values().reduce(f64::max))]
@@ -140,7 +147,7 @@ impl Scrape {
 pub async fn scrape(State(site): State<WebApp>, caller: Caller) -> Result<Response, Refusal> {
     let (mut scrape, running) = (Scrape::default(), site.reader.running().await);
     scrape.set("store_up", "Whether the store can be read", &[], Some(u8::from(running.is_ok()).into()))?;
-    site.health.as_deref().map(|health| scrape.health(health)).transpose()?;
+    site.health.as_deref().map(|health| scrape.health(health, &caller)).transpose()?;
     if let Ok(mut runs) = running {
         runs.retain(|run| caller.may_use(run.namespace.as_deref()));
         // A hang must not be among those that are left out.

@@ -10,9 +10,9 @@ use trainmeter_model::RunResult;
 use trainmeter_render::summary;
 use trainmeter_store::backend::layout;
 use trainmeter_store::derive::{self, Derivation, Writes};
-use trainmeter_store::now_unix_s;
 use trainmeter_store::records::{Listing, pack};
 use trainmeter_store::survey::{Since, Survey};
+use trainmeter_store::{now_unix_s, report_csv};
 
 const CHANCE_FOR_OTHERS: Duration = Duration::from_millis(200);
 
@@ -98,11 +98,16 @@ impl Worker {
 
     pub(super) async fn close(&mut self, held: &mut HeldFold) -> Result<Closing> {
         let (store, id) = (&self.crew.store, &self.id);
+        // Whoever wrote the files may have died before the report.
+        let needs_report = self.reported.take() != Some(self.results)
+            && (self.run.turn.is_some() || store.exists(&layout::open_marker(id)).await?);
+        if needs_report && !self.crew.settings.is_embedded && report_csv::is_large(store).await? {
+            return Ok(Closing::AwaitsReport);
+        }
         let read = held.derivation.as_ref().map(|derivation| derivation.segments().clone());
         self.fold.clear(held);
         self.run.fold = None;
-        // Whoever wrote the files may have died before the report.
-        if self.run.turn.is_some() || store.exists(&layout::open_marker(id)).await? {
+        if needs_report {
             self.crew.report(id).await?;
         }
         if let Some(turn) = self.run.turn {
@@ -130,7 +135,8 @@ impl Worker {
     }
 
     fn note_written(&mut self, outline: Outline, result: &RunResult) {
-        self.run.written = Some(Written { outline, ..Written::default() });
+        (self.run.written, self.results) =
+            (Some(Written { outline, ..Written::default() }), self.results + 1);
         if self.summary.as_ref().map(|(_, status, _)| *status) != Some(result.status) {
             tracing::info!("{}: {}", self.id, result.status);
         }

@@ -68,7 +68,7 @@ impl Crew {
     }
 
     /// Runs that end together share one rewriting.
-    pub(super) async fn report(&self, id: &str) -> Result<()> {
+    pub async fn report(&self, id: &str) -> Result<()> {
         let (waiting, turn) = &self.unreported;
         locked(waiting, |ids| ids.insert(id.into()));
         let _turn = turn.lock().await;

@@ -29,6 +29,7 @@ const MOST_ACTIONS: usize = 48;
 /// What came of closing a run: it is closed, or why its files are behind again.
 pub(super) enum Closing {
     Done,
+    AwaitsReport,
     NewEdge,
     MoreRecords,
     FilesSpoilt,
@@ -39,6 +40,9 @@ pub enum RunPhase {
     Open,
     /// It needs nothing until more is stored.
     Closed,
+    /// It needs its row in a large `report.csv`, for the result with this number. That is written outside the
+    /// worker, which must stay free to answer agents.
+    AwaitsReport(u64),
 }
 
 pub struct Worker {
@@ -57,6 +61,9 @@ pub struct Worker {
     pub(super) result_tag: Option<String>,
     /// Of the last result that it has worked out.
     pub(super) summary: Option<(Outline, Status, String)>,
+    /// How many results it has written, and which of them is in the report.
+    pub(super) results: u64,
+    pub reported: Option<u64>,
     /// The last that it has answered, and when it began to.
     answered: Option<(Ask, Instant)>,
     /// For an agent that has ended: how many had started here by then.
@@ -78,6 +85,8 @@ impl Worker {
             shared_at_s: 0.0,
             result_tag: None,
             summary: None,
+            results: 0,
+            reported: None,
             answered: None,
             left_after: None,
         }
@@ -110,7 +119,7 @@ impl Worker {
             self.answered = Some((ask, began));
             if self.crew.settings.is_embedded {
                 self.left_after = Some(self.handover.starts.load(Relaxed));
-            } else if phase == RunPhase::Open && self.handover.has_ended.load(Relaxed) {
+            } else if phase != RunPhase::Closed && self.handover.has_ended.load(Relaxed) {
                 self.handover.news.notify_one();
             }
         }
@@ -171,6 +180,7 @@ impl Worker {
                 }
                 Action::Close => match self.close(held).await? {
                     Closing::Done => return Ok(RunPhase::Closed),
+                    Closing::AwaitsReport => return Ok(RunPhase::AwaitsReport(self.results)),
                     // Its writer is alive, and its end will be an edge.
                     Closing::MoreRecords => return Ok(RunPhase::Open),
                     Closing::FilesSpoilt if std::mem::replace(&mut was_spoilt, true) && !is_leaving => {

@@ -21,6 +21,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.run }} has a finding of the kind {{ $labels.kind }}"
+      - alert: TrainingPodsAreNotMeasured
+        expr: max by (pod_namespace) (trainmeter_unmeasured_pods) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pods in {{ $labels.pod_namespace }} should have an agent, and have none"
+          description: "`kubectl get events -n {{ $labels.pod_namespace }} --field-selector reason=NotMeasured` says why."
       # Without these two, a hang would reach nobody.
       - alert: TrainmeterIsDown
         expr: absent(trainmeter_store_up == 1)

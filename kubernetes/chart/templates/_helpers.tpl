@@ -105,7 +105,7 @@ spec:
 - {apiGroups: [batch], resources: [jobs], verbs: [get]}
 {{- if .Values.clusterScoped }}
 - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
-- {apiGroups: [kubeflow.org], resources: [mpijobs, pytorchjobs, tfjobs], verbs: [get]}
+- {apiGroups: [kubeflow.org], resources: [jaxjobs, mpijobs, paddlejobs, pytorchjobs, tfjobs, xgboostjobs], verbs: [get]}
 - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
 - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
 - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [get]}

@@ -23,8 +23,13 @@ rules:
   {{- if $.Values.webhook.readPullSecrets }}
   - {apiGroups: [""], resources: [secrets], verbs: [get]}
   {{- end }}
-  {{- else if and $.Values.clusterScoped $.Values.auth.enabled }}
+  {{- else if $.Values.clusterScoped }}
+  # To find the pods that have no agent, and to say so.
+  - {apiGroups: [""], resources: [pods, namespaces], verbs: [list]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- if $.Values.auth.enabled }}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  {{- end }}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -52,11 +52,11 @@ metadata:
 data: {{ toJson $secret }}
 {{- end }}
 {{- if include "hasWebhook" . }}
-{{- $path := "/mutate" }}
+{{- $secretPart := "" }}
 {{- if .Values.webhook.readPullSecrets }}
 {{- $earlier := lookup "v1" "Secret" .Release.Namespace (printf "%s-caller" $name) }}
 {{- $token := dig "data" "token" (randAlphaNum 48 | lower | b64enc) $earlier | b64dec }}
-{{- $path = printf "/mutate/%s" $token }}
+{{- $secretPart = printf "/%s" $token }}
 ---
 # By this the webhook knows the API server from others who can reach it.
 apiVersion: v1
@@ -70,16 +70,21 @@ data:
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
-  name: {{ include "clusterName" . }}
+  # Webhooks are called in the order of these names. Istio's must find our port among those that bypass its proxy.
+  name: 0-{{ include "clusterName" . }}
   {{- if .Values.tls.certManager }}
   annotations:
     cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}-tls
   {{- end }}
 webhooks:
-  - name: inject.trainmeter.dev
+  {{- range $byNamespace := list false true }}
+  - name: {{ ternary "by-namespace." "" $byNamespace }}inject.trainmeter.dev
     admissionReviewVersions: [v1]
     clientConfig:
-      service: {name: {{ $name }}-webhook, namespace: {{ .Release.Namespace }}, path: {{ $path }}}
+      service:
+        name: {{ $name }}-webhook
+        namespace: {{ $.Release.Namespace }}
+        path: /mutate{{ ternary "-by-namespace" "" $byNamespace }}{{ $secretPart }}
       {{- if $secret }}
       caBundle: {{ get $secret "ca.crt" }}
       {{- end }}
@@ -87,12 +92,20 @@ webhooks:
     sideEffects: NoneOnDryRun
     timeoutSeconds: 10
     objectSelector:
+      {{- if $byNamespace }}
+      matchExpressions: [{key: trainmeter.dev/inject, operator: DoesNotExist}]
+      {{- else }}
       matchLabels: {trainmeter.dev/inject: "true"}
-    {{- with .Values.webhook.excludeNamespaces }}
+      {{- end }}
     namespaceSelector:
+      {{- if $byNamespace }}
+      matchLabels: {trainmeter.dev/inject: "true"}
+      {{- end }}
+      {{- with $.Values.webhook.excludeNamespaces }}
       matchExpressions:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ toJson . }}}
-    {{- end }}
+      {{- end }}
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+  {{- end }}
 {{- end }}

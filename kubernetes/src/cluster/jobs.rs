@@ -1,13 +1,14 @@
 //! Tells a collector which job a pod is of, and what became of it.
 
 use super::Cluster;
-use crate::Json;
-use crate::inject::KEY_PREFIX;
+use crate::inject::{self, KEY_PREFIX};
+use crate::{INJECT_LABEL, Json, kinds, state};
 use anyhow::Result;
 use serde_json::Value;
+use std::collections::BTreeMap;
 use std::time::Duration;
-use trainmeter_collector::jobs::Jobs;
-use trainmeter_proto::{Fate, Observed, Pod};
+use trainmeter_collector::jobs::{Jobs, OwnerState};
+use trainmeter_proto::{Fate, Observed, Pod, Verdict, now_unix_ns};
 
 /// The kubelet tells of a container's death a moment after the sidecar has seen it.
 const DEATH_POLLS: u32 = 12;
@@ -17,6 +18,12 @@ impl Cluster {
     async fn pod(&self, pod: &Pod) -> Result<Option<Value>> {
         let found = self.get("v1", "Pod", &pod.namespace, &pod.name).await?;
         Ok(found.filter(|found| found["metadata"]["uid"] == pod.uid))
+    }
+
+    async fn referred_to(&self, namespace: &str, reference: &Value) -> Result<Option<Value>> {
+        let [api_version, kind, name] = ["apiVersion", "kind", "name"].map(|key| reference[key].text());
+        let found = self.get(api_version, kind, namespace, name).await?;
+        Ok(found.filter(|found| found["metadata"]["uid"] == reference["uid"]))
     }
 }
 
@@ -56,15 +63,7 @@ impl Jobs for Cluster {
             if death.is_some() || !was_killed || polls == DEATH_POLLS {
                 // Ask the API server and not the cache, which may be older than the suspension.
                 let job = match self.top_owner(&found, &pod.namespace).await? {
-                    Some(top) => {
-                        self.get(
-                            top.reference["apiVersion"].text(),
-                            top.reference["kind"].text(),
-                            &pod.namespace,
-                            top.reference["name"].text(),
-                        )
-                        .await?
-                    }
+                    Some(top) => self.referred_to(&pod.namespace, &top.reference).await?,
                     None => None,
                 };
                 let exit_code = death.and_then(|death| death["exitCode"].as_i64()).map(|code| code as i32);
@@ -78,6 +77,41 @@ impl Jobs for Cluster {
         }
         Ok(Observed::default())
     }
+
+    async fn owner(&self, pod: &Pod) -> Result<Option<Value>> {
+        let Some(found) = self.pod(pod).await? else { return Ok(None) };
+        let top = self.top_owner(&found, &pod.namespace).await?;
+        Ok(top
+            .filter(|top| top.object.as_deref().is_some_and(|job| !state::never_ends(job)))
+            .map(|top| top.reference))
+    }
+
+    async fn state(&self, namespace: &str, owner: &Value) -> Result<OwnerState> {
+        let Some(job) = self.referred_to(namespace, owner).await? else { return Ok(OwnerState::Gone) };
+        Ok(state::ending(&job).map_or(OwnerState::Active, |ending| {
+            OwnerState::Ended(Verdict {
+                has_succeeded: Some(ending.is_ok()),
+                seen_unix_ns: now_unix_ns(),
+                agents: agents(&job),
+            })
+        }))
+    }
+
+    async fn report_unmeasured(&self) -> Result<BTreeMap<String, usize>> {
+        self.report_pods_with_no_agent().await
+    }
+}
+
+/// How many of the job's pods have an agent, if its manifest says so of every template.
+fn agents(job: &Value) -> Option<u32> {
+    let mut count = 0_u64;
+    for found in kinds::of_manifest(job)?.templates(job) {
+        let template = job.pointer(&found.pointer)?;
+        if inject::is_injected(template) || template["metadata"]["labels"][INJECT_LABEL].as_str()? == "true" {
+            count = count.checked_add(found.pods?)?;
+        }
+    }
+    count.try_into().ok().filter(|&count| count > 0)
 }
 
 /// How the container last ended, unless it still seems to be at its first run.

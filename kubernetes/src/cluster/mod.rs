@@ -5,6 +5,7 @@ mod jobs;
 mod objects;
 mod relay;
 mod tokens;
+mod unmeasured;
 
 pub use chart::Chart;
 pub use objects::{Handle, Rejection};
@@ -26,6 +27,8 @@ const USER_TIMEOUT: Duration = Duration::from_secs(60);
 /// Short, since a job can be scaled.
 const OWNER_LIFETIME: Duration = Duration::from_secs(5);
 const KINDS_LIFETIME: Duration = Duration::from_secs(3600);
+/// Half of what a cluster keeps an Event for.
+const EVENT_LIFETIME: Duration = Duration::from_secs(1800);
 /// A worker of a LeaderWorkerSet has four above it.
 const MOST_OWNERS: usize = 6;
 
@@ -35,6 +38,8 @@ pub struct Cluster {
     owners: Cache<Option<Arc<Value>>>,
     /// What each API group serves.
     kinds: Cache<Value>,
+    /// The Events that have lately been raised.
+    events: Cache<()>,
 }
 
 /// The object at the top of a pod's job.
@@ -86,6 +91,7 @@ impl Cluster {
             timeout,
             owners: Cache::new(OWNER_LIFETIME),
             kinds: Cache::new(KINDS_LIFETIME),
+            events: Cache::new(EVENT_LIFETIME),
         }))
     }
 
@@ -152,7 +158,7 @@ impl Cluster {
 
     /// The highest owner of the kind that the pod's labels tell. A bare pod has none.
     pub async fn top_owner(&self, pod: &Value, namespace: &str) -> Result<Option<TopOwner>> {
-        let (kind, _) = kinds::of_pod(pod);
+        let (mut kind, _) = kinds::of_pod(pod);
         let (mut top, mut current) = (None, Some(Arc::new(pod.clone())).filter(|_| kind != kinds::POD));
         for _ in 0..MOST_OWNERS {
             let owners =
@@ -160,6 +166,10 @@ impl Cluster {
             let Some(reference) = owners.iter().find(|owner| owner["controller"] == true).cloned() else {
                 break;
             };
+            // Older KubeRay labels its submitter's Job, and not the pod.
+            if kind == kinds::JOB && kinds::of_manifest(&reference) == Some(kinds::RAY_JOB) {
+                kind = kinds::RAY_JOB;
+            }
             let is_its_kind = kinds::of_manifest(&reference) == Some(kind);
             // What has made the job, such as a CronJob, makes many.
             if top.is_some() && !is_its_kind {

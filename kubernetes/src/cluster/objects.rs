@@ -22,7 +22,7 @@ pub enum Rejection {
     Invalid(Vec<(String, String)>),
 }
 
-fn escaped(text: &str) -> String {
+pub(super) fn escaped(text: &str) -> String {
     url::form_urlencoded::byte_serialize(text.as_bytes()).collect()
 }
 

@@ -7,12 +7,14 @@
 mod annotations;
 mod patch;
 mod room;
+mod target;
 #[cfg(test)]
 mod tests;
 mod variables;
 
 pub use annotations::STATUS;
 pub use patch::Patch;
+pub use target::{gpus_of, target, wants_gpus};
 pub(crate) use variables::KEY_PREFIX;
 
 use crate::kinds::{Kind, Place};
@@ -108,32 +110,6 @@ pub fn quantity(text: &str) -> Result<String, String> {
     let is_valid = number.parse::<f64>().is_ok_and(|number| number > 0.0)
         && ["", "m", "k", "M", "G", "T", "Ki", "Mi", "Gi", "Ti"].contains(&unit);
     is_valid.then(|| text.into()).ok_or_else(|| "expected a quantity, such as 200m or 128Mi".into())
-}
-
-pub fn gpus_of(container: &Value) -> Option<&Value> {
-    let amounts = ["limits", "requests"]
-        .into_iter()
-        .filter_map(|key| container["resources"][key].as_object())
-        .flatten();
-    amounts.into_iter().find(|(name, _)| name.starts_with("nvidia.com/")).map(|(_, amount)| amount)
-}
-
-/// The training container, and its index.
-pub fn target(pod: &Value, kind: Kind) -> Result<(usize, &Value)> {
-    let containers = || pod["spec"]["containers"].items().iter().enumerate();
-    let named = |name: &str| containers().find(|(_, container)| container["name"] == name);
-    if let Some(name) = Annotations::of(pod)?.container {
-        return named(&name).with_context(|| {
-            format!("the annotation trainmeter.dev/container names {name}, and the pod has no such container")
-        });
-    }
-    let has_gpus = |(_, container): &(usize, &Value)| {
-        gpus_of(container).is_some() || container["resources"]["claims"].is_array()
-    };
-    let found = kind.main_container.and_then(named).or_else(|| containers().find(has_gpus));
-    let found = found
-        .or_else(|| named(pod["metadata"]["annotations"]["kubectl.kubernetes.io/default-container"].text()));
-    found.or(containers().next()).context("it has no container")
 }
 
 /// The image whose entry point `patch` will need.
@@ -402,11 +378,12 @@ impl Injection<'_> {
         };
         let mut amounts = serde_json::Map::new();
         // Containers may not ask for more than the pod as a whole has.
-        if (has("cpu") || has("memory")) && spec["resources"].as_object().is_none_or(|own| own.is_empty()) {
-            amounts.extend([
-                ("cpu".into(), json!(self.settings.cpu)),
-                ("memory".into(), json!(self.settings.memory)),
-            ]);
+        if spec["resources"].as_object().is_none_or(|own| own.is_empty()) {
+            // A queue admits no pod that asks for something which it does not cover.
+            let ours = [("cpu", &self.settings.cpu), ("memory", &self.settings.memory)].into_iter();
+            amounts.extend(
+                ours.filter(|(name, _)| has(name)).map(|(name, amount)| (name.into(), json!(amount))),
+            );
         }
         // Our volumes count against the sum of the containers' limits.
         if resources().any(|own| !own["limits"]["ephemeral-storage"].is_null()) {
@@ -435,5 +412,6 @@ impl Injection<'_> {
             self.patch.annotate(annotations::CA, ca);
         }
         self.patch.annotate(STATUS, "injected");
+        self.patch.add(&["metadata", "labels", crate::INJECTED_LABEL], "true".into());
     }
 }

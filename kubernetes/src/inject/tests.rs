@@ -1,5 +1,5 @@
 use super::*;
-use crate::kinds;
+use crate::kinds::{self, Lead};
 use crate::{manifests, yaml};
 
 fn settings() -> InjectSettings {
@@ -120,6 +120,7 @@ fn our_containers_keep_the_pods_class_and_its_storage_limit() {
     };
     let amounts = json!({"cpu": "200m", "memory": "128Mi"});
     assert_eq!(with("{limits: {cpu: 4, memory: 1Gi}}"), json!({"requests": amounts, "limits": amounts}));
+    assert_eq!(with("{requests: {cpu: 1}}")["requests"], json!({"cpu": "200m"}));
     assert_eq!(with("{limits: {nvidia.com/gpu: 1}}"), Value::Null);
     assert_eq!(with("{limits: {ephemeral-storage: 1Mi}}")["limits"], json!({"ephemeral-storage": "640Mi"}));
     assert_eq!(
@@ -186,7 +187,9 @@ fn each_kind_has_its_roles_lead_and_count() {
     );
     let ends = "policies: [{event: TaskCompleted, action: CompleteJob}]";
     let ray = "{submitterPodTemplate: @, rayClusterSpec: {headGroupSpec: {template: @}, workerGroupSpecs: [{groupName: gpu, replicas: 3, template: @}]}}";
-    // A star marks a lead, and a plus a role of several groups.
+    let mut partial = job("batch/v1", "Job", "{suspend: true, completions: 4, template: @}");
+    partial["metadata"]["annotations"] = json!({"kueue.x-k8s.io/job-min-parallelism": "2"});
+    // A star marks a lead, `@` the rank that leads, `#` how many are enough, and a plus a role of several groups.
     for (job, roles, agents) in [
         (job("batch/v1", "Job", "{completions: 8, parallelism: 2, template: @}"), "worker", Some(8)),
         (job("jobset.x-k8s.io/v1alpha2", "JobSet", &jobset), "launcher* node+", Some(9)),
@@ -214,7 +217,7 @@ fn each_kind_has_its_roles_lead_and_count() {
                 "PyTorchJob",
                 "{elasticPolicy: {}, pytorchReplicaSpecs: {Worker: {replicas: 3, template: @}}}",
             ),
-            "worker",
+            "worker#1",
             None,
         ),
         (
@@ -223,7 +226,7 @@ fn each_kind_has_its_roles_lead_and_count() {
                 "TFJob",
                 "{tfReplicaSpecs: {PS: {template: @}, Worker: {replicas: 2, template: @}}}",
             ),
-            "ps worker*",
+            "ps worker@0",
             Some(3),
         ),
         (
@@ -252,13 +255,94 @@ fn each_kind_has_its_roles_lead_and_count() {
             Some(3),
         ),
         (job("ray.io/v1", "RayJob", ray), "head submitter* gpu", Some(5)),
+        (
+            job("ray.io/v1", "RayJob", &ray.replacen('{', "{submissionMode: SidecarMode, ", 1)),
+            "head gpu",
+            Some(4),
+        ),
+        (
+            job(
+                "jobset.x-k8s.io/v1alpha2",
+                "JobSet",
+                &jobset.replacen('{', "{successPolicy: {operator: Any}, ", 1),
+            ),
+            "launcher#1 node#4+",
+            Some(9),
+        ),
+        (
+            job(
+                "batch/v1",
+                "Job",
+                "{completions: 8, successPolicy: {rules: [{succeededIndexes: '0'}]}, template: @}",
+            ),
+            "worker@0",
+            Some(8),
+        ),
+        (
+            job(
+                "batch/v1",
+                "Job",
+                "{completions: 8, successPolicy: {rules: [{succeededCount: 6}]}, template: @}",
+            ),
+            "worker#6",
+            Some(8),
+        ),
+        (partial, "worker", None),
+        (
+            job(kubeflow, "TFJob", "{successPolicy: AllWorkers, tfReplicaSpecs: {Worker: {template: @}}}"),
+            "worker*",
+            Some(1),
+        ),
+        (
+            job(kubeflow, "JAXJob", "{jaxReplicaSpecs: {Worker: {replicas: 2, template: @}}}"),
+            "worker",
+            Some(2),
+        ),
+        (
+            job(
+                kubeflow,
+                "PaddleJob",
+                "{paddleReplicaSpecs: {Master: {template: @}, Worker: {template: @}}}",
+            ),
+            "master* worker",
+            Some(2),
+        ),
+        (
+            job(kubeflow, "XGBoostJob", "{xgbReplicaSpecs: {Master: {template: @}, Worker: {template: @}}}"),
+            "master* worker",
+            Some(2),
+        ),
+        (
+            job(
+                "leaderworkerset.x-k8s.io/v1",
+                "LeaderWorkerSet",
+                "{leaderWorkerTemplate: {size: 2, workerTemplate: @}}",
+            ),
+            "worker@0",
+            Some(2),
+        ),
+        (
+            job(
+                "batch.volcano.sh/v1alpha1",
+                "Job",
+                "{minSuccess: 2, tasks: [{name: w, replicas: 3, template: @}]}",
+            ),
+            "w#2",
+            Some(3),
+        ),
     ] {
         let kind = kinds::of_manifest(&job).unwrap();
         let templates = kind.templates(&job);
         let places =
             Vec::from_iter(templates.iter().map(|template| Place::new(kind, &template.role, &templates)));
         let shown = places.iter().map(|place| {
-            place.role.clone() + &"*".repeat(place.is_lead.into()) + &"+".repeat(place.is_grouped.into())
+            let lead = match place.lead {
+                Lead::None => String::new(),
+                Lead::All => "*".into(),
+                Lead::Rank(rank) => format!("@{rank}"),
+                Lead::Enough(count) => format!("#{count}"),
+            };
+            place.role.clone() + &lead + &"+".repeat(place.is_grouped.into())
         });
         assert_eq!((Vec::from_iter(shown).join(" ").as_str(), places[0].agents), (roles, agents));
     }
@@ -287,14 +371,82 @@ fn a_pods_labels_tell_its_kind_before_those_of_the_job_beneath() {
     }
 }
 
+fn in_a_file(job: Value) -> Result<Value> {
+    let mut documents = [job];
+    for target in manifests::targets(&documents)? {
+        target.inject(&mut documents, &settings(), None)?;
+    }
+    Ok(documents[0].take())
+}
+
 #[test]
-fn an_mpi_worker_in_a_file_gets_the_command_that_its_operator_would_give_it() {
+fn an_mpi_worker_in_a_file_gets_the_command_that_its_operator_would_give_it_and_no_sidecar() {
     let spec =
         "{mpiReplicaSpecs: {Launcher: {template: @}, Worker: {template: {spec: {containers: [{name: w}]}}}}}";
-    let mut documents = [job("kubeflow.org/v2beta1", "MPIJob", spec)];
-    for target in manifests::targets(&documents).unwrap() {
-        target.inject(&mut documents, &settings(), None).unwrap();
+    for (version, words) in [("v2beta1", ["/usr/sbin/sshd", "-De"]), ("v1", ["sleep", "365d"])] {
+        let injected = in_a_file(job(&format!("kubeflow.org/{version}"), "MPIJob", spec)).unwrap();
+        let worker = &injected["spec"]["mpiReplicaSpecs"]["Worker"]["template"];
+        assert_eq!(job_command(worker, kinds::MPI_JOB, None).unwrap()[3..], words);
+        assert_eq!(worker["spec"]["initContainers"].items().len(), 1);
     }
-    let worker = &documents[0]["spec"]["mpiReplicaSpecs"]["Worker"]["template"]["spec"]["containers"][0];
-    assert_eq!(worker["command"], json!([AGENT, "run", "--", "/usr/sbin/sshd", "-De"]));
+}
+
+#[test]
+fn a_job_whose_plugin_writes_its_commands_is_left_to_the_webhook() {
+    let job =
+        job("batch.volcano.sh/v1alpha1", "Job", "{plugins: {ray: []}, tasks: [{name: head, template: @}]}");
+    assert!(in_a_file(job).unwrap_err().to_string().contains("only the webhook"));
+}
+
+#[test]
+fn templates_are_found_in_any_object_if_they_have_the_label_or_gpus() {
+    let pod = |label: &str, resources: &str| {
+        format!(
+            "{{metadata: {{labels: {{{label}}}}}, spec: {{containers: [{{image: i, command: [a], resources: {{{resources}}}}}]}}}}"
+        )
+    };
+    let (mig, claim) = ("limits: {nvidia.com/mig-1g.10gb: 1}", "claims: [{name: gpus}]");
+    let pods = [
+        pod("trainmeter.dev/inject: 'true'", ""),
+        pod("", mig),
+        pod("", claim),
+        pod("", ""),
+        pod("", "limits: {nvidia.com/gpu: 0}"),
+        pod("trainmeter.dev/inject: 'false'", mig),
+    ];
+    let injected =
+        in_a_file(job("acme.example/v1", "Training", &format!("{{a/b: [{}]}}", pods.join(", ")))).unwrap();
+    assert_eq!(
+        Vec::from_iter(injected["spec"]["a/b"].items().iter().map(is_injected)),
+        [true, true, true, false, false, false]
+    );
+}
+
+#[test]
+fn another_injectors_container_is_not_the_jobs() {
+    for first in ["linkerd-proxy", "istio-proxy", "wait"] {
+        let pod = read(&format!(
+            "{{metadata: {{labels: {{workflows.argoproj.io/workflow: w}}}}, spec: {{containers: [{{name: {first}}}, {{name: main}}]}}}}"
+        ));
+        assert_eq!(target(&pod, kinds::POD).unwrap().0, 1);
+    }
+}
+
+#[test]
+fn pods_of_an_unknown_owner_join_only_if_they_meet_or_are_one_gang() {
+    let gang = |uid: &str, label: &str, address: &str| {
+        let metadata =
+            format!("{{ownerReferences: [{{controller: true, name: n, uid: {uid}}}], labels: {{{label}}}}}");
+        kinds::gang(&read(&format!(
+            "{{metadata: {metadata}, spec: {{containers: [{{env: [{{name: MASTER_ADDR, value: '{address}'}}]}}]}}}}"
+        )))
+    };
+    assert!(gang("u", "", "head").is_some() && gang("u", "kueue.x-k8s.io/pod-group-name: g", "").is_some());
+    assert!(
+        gang("u", "", "head") != gang("u", "", "other") && gang("u", "", "head") != gang("v", "", "head")
+    );
+    assert_eq!(
+        ["", "localhost:29500", "$(POD_IP)"].map(|address| gang("u", "", address)),
+        [None, None, None]
+    );
 }

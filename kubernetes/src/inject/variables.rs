@@ -1,7 +1,7 @@
 //! The variables that tell an injected agent who it is.
 
 use super::{Annotations, literal};
-use crate::kinds::Place;
+use crate::kinds::{Lead, Place};
 use serde_json::{Value, json};
 use trainmeter_compat_names as kubebench;
 
@@ -51,7 +51,13 @@ pub fn identity(place: &Place, annotations: &Annotations, container: &Value) -> 
             place.role.clone() + group_field.map_or("", |_| "-$(TRAINMETER_GROUP)"),
         )),
         rank_field.map(|path| field("TRAINMETER_RANK", path)),
-        place.is_lead.then(|| plain("TRAINMETER_LEAD", "true")),
+        match place.lead {
+            Lead::None | Lead::Enough(0) => None,
+            Lead::All => Some(plain("TRAINMETER_LEAD", "true")),
+            Lead::Rank(rank) => Some(plain("TRAINMETER_LEAD_RANK", rank.to_string())),
+            Lead::Enough(count) => Some(plain("TRAINMETER_ENOUGH", count.to_string())),
+        },
+        place.logs.map(|files| plain("TRAINMETER_FOLLOW", files)),
         // Separate pods that name one run are not a job of one.
         place
             .agents

@@ -32,7 +32,15 @@ fn templates(job: &Value) -> Vec<Template> {
             child["name"].text(),
             times(jobs, pods_of_job(&child["template"]["spec"])),
         );
-        let is_lead = if targets.is_empty() { template.is_lead } else { targets.contains(&child["name"]) };
-        Template { is_lead, is_grouped: jobs != Some(1), ..template }
+        let lead = match (
+            targets.is_empty() || targets.contains(&child["name"]),
+            spec["successPolicy"]["operator"] == "Any",
+        ) {
+            (false, _) => Lead::None,
+            (true, true) => pods_of_job(&child["template"]["spec"]).map_or(Lead::None, Lead::Enough),
+            (true, false) if targets.is_empty() => template.lead,
+            (true, false) => Lead::All,
+        };
+        Template { lead, is_grouped: jobs != Some(1), ..template }
     }))
 }

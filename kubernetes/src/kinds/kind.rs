@@ -34,6 +34,16 @@ impl PartialEq for Kind {
     }
 }
 
+/// Which of a template's pods end their job, whatever its other pods do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Lead {
+    None,
+    All,
+    Rank(u64),
+    /// Any so many of one group, if they succeed.
+    Enough(u64),
+}
+
 /// One of a job's pod templates.
 pub struct Template {
     /// A JSON pointer into the job.
@@ -41,8 +51,7 @@ pub struct Template {
     pub role: String,
     /// How many pods it makes, if that is fixed.
     pub pods: Option<u64>,
-    /// The job has ended when these pods have.
-    pub is_lead: bool,
+    pub lead: Lead,
     /// It makes several groups of pods, which are each numbered from 0.
     pub is_grouped: bool,
 }
@@ -72,7 +81,11 @@ impl Kind {
 
     pub(super) fn template(self, pointer: String, role: &str, pods: Option<u64>) -> Template {
         let role = role.to_lowercase();
-        Template { pointer, is_lead: self.leads.contains(&&*role), role, pods, is_grouped: false }
+        Template { pointer, lead: self.lead_of(&role), role, pods, is_grouped: false }
+    }
+
+    pub(super) fn lead_of(self, role: &str) -> Lead {
+        if self.leads.contains(&role) { Lead::All } else { Lead::None }
     }
 
     /// Kubeflow's jobs have a template for each role under `key`.
@@ -82,6 +95,28 @@ impl Kind {
             self.template(format!("/spec/{key}/{role}/template"), role, count(&spec["replicas"]))
         }))
     }
+}
+
+/// Where no role leads, the workers do.
+pub fn or_led_by_workers(mut templates: Vec<Template>, lead: Lead) -> Vec<Template> {
+    if templates.iter().all(|template| template.lead == Lead::None) {
+        templates
+            .iter_mut()
+            .filter(|template| template.role == "worker")
+            .for_each(|workers| workers.lead = lead);
+    }
+    templates
+}
+
+/// An elastic job of Kubeflow's has no fixed size, and succeeds with its first worker.
+pub fn elastic(job: &Value, templates: Vec<Template>) -> Vec<Template> {
+    if !job["spec"]["elasticPolicy"].is_object() {
+        return templates;
+    }
+    or_led_by_workers(
+        templates.into_iter().map(|template| Template { pods: None, ..template }).collect(),
+        Lead::Enough(1),
+    )
 }
 
 pub fn label<'a>(pod: &'a Value, name: &str) -> Option<&'a str> {

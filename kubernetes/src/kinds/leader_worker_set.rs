@@ -28,8 +28,10 @@ fn templates(job: &Value) -> Vec<Template> {
     let has_leader = group["leaderTemplate"].is_object();
     let workers = count(&group["size"]).map(|size| size.saturating_sub(has_leader.into()));
     let parts = [("leader", groups), ("worker", times(groups, workers))];
-    Vec::from_iter(parts.map(|(role, pods)| Template {
+    let templates = Vec::from_iter(parts.map(|(role, pods)| Template {
         is_grouped: groups != Some(1),
         ..KIND.template(format!("/spec/leaderWorkerTemplate/{role}Template"), role, pods)
-    }))
+    }));
+    // With one template, the first of each group is its leader.
+    or_led_by_workers(templates.into_iter().skip((!has_leader).into()).collect(), Lead::Rank(0))
 }

@@ -3,7 +3,9 @@
 
 mod kind;
 
-pub use kind::{Kind, Template};
+pub use kind::{Kind, Lead, Template};
+pub use pod::gang;
+pub use ray_job::driver_logs;
 pub use {job::KIND as JOB, mpi_job::KIND as MPI_JOB, pod::KIND as POD, ray_job::KIND as RAY_JOB};
 
 use crate::Json;
@@ -16,6 +18,9 @@ registry! {
         mpi_job,
         pytorch_job,
         tf_job,
+        jax_job,
+        paddle_job,
+        xgboost_job,
         job_set,
         leader_worker_set,
         volcano_job,
@@ -40,11 +45,13 @@ pub fn of_pod(pod: &Value) -> (Kind, String) {
 pub struct Place {
     pub kind: Kind,
     pub role: String,
-    pub is_lead: bool,
+    pub lead: Lead,
     pub is_grouped: bool,
     pub agents: Option<u64>,
     /// The name and UID of the top owner, where the cluster has told us.
     pub job: Option<(String, String)>,
+    /// The files in which the job's output is, where no pod with an agent prints it.
+    pub logs: Option<&'static str>,
 }
 
 impl Place {
@@ -55,13 +62,14 @@ impl Place {
         Self {
             kind,
             role: role.into(),
-            is_lead: own.map_or(kind.leads.contains(&role), |own| own.is_lead),
+            lead: own.map_or(kind.lead_of(role), |own| own.lead),
             // Without a template, assume several groups, or their ranks would collide.
             is_grouped: own
                 .or(templates.first())
                 .map_or(kind.index_fields.1.is_some() && kind != RAY_JOB, |own| own.is_grouped),
             agents: agents.filter(|&agents| agents > 0),
             job: None,
+            logs: None,
         }
     }
 }

@@ -38,5 +38,19 @@ fn templates(job: &Value) -> Vec<Template> {
         (format!("{at}/headGroupSpec/template"), "head"),
         ("/spec/submitterPodTemplate".into(), "submitter"),
     ];
-    others.into_iter().map(|(pointer, role)| KIND.template(pointer, role, Some(1))).chain(workers).collect()
+    // Only this mode makes a pod of the submitter's template.
+    let count = if ["", "K8sJobMode"].contains(&spec["submissionMode"].text()) { 2 } else { 1 };
+    others
+        .into_iter()
+        .take(count)
+        .map(|(pointer, role)| KIND.template(pointer, role, Some(1)))
+        .chain(workers)
+        .collect()
+}
+
+/// A RayJob's driver runs on the head and writes to a file there, which only a submitter would print.
+pub fn driver_logs(job: &Value, role: &str, measured: &[Template]) -> Option<&'static str> {
+    let has_submitter = measured.iter().any(|template| template.role == "submitter");
+    (job["kind"] == "RayJob" && role == "head" && !has_submitter)
+        .then_some("/tmp/ray/session_latest/logs/job-driver-*.log")
 }

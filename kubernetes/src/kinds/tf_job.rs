@@ -13,9 +13,6 @@ pub const KIND: Kind = Kind {
 };
 
 fn templates(job: &Value) -> Vec<Template> {
-    // Parameter servers never exit, so without a chief the workers decide.
-    let mut templates = KIND.replica_templates(job, "tfReplicaSpecs");
-    let has_chief = templates.iter().any(|template| template.is_lead);
-    templates.iter_mut().for_each(|template| template.is_lead |= !has_chief && template.role == "worker");
-    templates
+    let lead = if job["spec"]["successPolicy"] == "AllWorkers" { Lead::All } else { Lead::Rank(0) };
+    or_led_by_workers(KIND.replica_templates(job, "tfReplicaSpecs"), lead)
 }

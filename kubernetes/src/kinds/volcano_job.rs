@@ -25,6 +25,13 @@ fn templates(job: &Value) -> Vec<Template> {
             task["name"].text(),
             task["replicas"].as_u64(),
         );
-        Template { is_lead: task["policies"].items().iter().any(ends_job), ..template }
+        let lead = match spec["minSuccess"].as_u64() {
+            _ if task["policies"].items().iter().any(ends_job) => Lead::All,
+            _ if spec["policies"].items().iter().any(ends_job) => {
+                template.pods.map_or(Lead::None, Lead::Enough)
+            }
+            least => least.map_or(Lead::None, Lead::Enough),
+        };
+        Template { lead, ..template }
     }))
 }

@@ -71,7 +71,7 @@ fn variable<'a>(container: &'a Value, name: &str) -> Option<(usize, &'a Value)> 
     container["env"].items().iter().enumerate().find(|(_, variable)| variable["name"] == name)
 }
 
-pub(super) fn gpus_of(template: &Value) -> u64 {
+fn gpus_of(template: &Value) -> u64 {
     let amounts = template["spec"]["containers"].items().iter().filter_map(inject::gpus_of);
     amounts.filter_map(trainmeter_proto::json::number).sum::<f64>() as u64
 }

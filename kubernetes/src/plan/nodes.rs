@@ -1,9 +1,9 @@
 //! Runs a benchmark once on each node, or on each pair of them.
 
-use super::job::gpus_of;
 use super::{Job, TAG_LABEL};
 use crate::Json;
 use crate::file::{File, child};
+use crate::inject::wants_gpus;
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -97,9 +97,10 @@ impl Nodes {
 pub fn pin(job: &mut Job) {
     const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
     const PINNED: &str = "trainmeter.dev/pinned";
-    let (nodes, tag, has_gpus) = (job.nodes.clone(), job.tag.clone(), job.gpus().is_some());
+    let (nodes, tag, has_gpus) =
+        (job.nodes.clone(), job.tag.clone(), job.templates().any(|(template, _)| wants_gpus(template)));
     job.patch_templates(|_, patch| {
-        if nodes.is_empty() || (has_gpus && gpus_of(&patch.document) == 0) {
+        if nodes.is_empty() || (has_gpus && !wants_gpus(&patch.document)) {
             return;
         }
         // Terms are alternatives, and one may name only one node.

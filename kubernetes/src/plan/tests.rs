@@ -141,6 +141,20 @@ fn a_pairs_workers_are_kept_on_it_and_apart() {
 }
 
 #[test]
+fn a_pair_that_claims_its_gpus_leaves_its_launcher_free_too() {
+    let mut file = crate::yaml::read(include_bytes!("../../../examples/nccl-tests.yaml")).unwrap().remove(0);
+    let worker =
+        &mut file["template"]["spec"]["mpiReplicaSpecs"]["Worker"]["template"]["spec"]["containers"][0];
+    worker["resources"] = json!({"claims": [{"name": "gpus"}]});
+    let plan = plan(&file.to_string(), &nodes(3));
+    let is_pinned = ["Launcher", "Worker"].map(|role| {
+        plan.jobs[0].objects[0].manifest["spec"]["mpiReplicaSpecs"][role]["template"]["spec"]["affinity"]
+            .is_object()
+    });
+    assert_eq!(is_pinned, [false, true]);
+}
+
+#[test]
 fn the_published_schema_has_the_keys_that_are_read() {
     let keys = |object: &Value| Vec::from_iter(object.as_object().unwrap().keys().cloned());
     let schema: Value = include_str!("../../benchmark.schema.json").parse().unwrap();

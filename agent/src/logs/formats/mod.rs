@@ -64,6 +64,7 @@ trainmeter_model::registry! {
         olmo,
         paddle,
         rank_reports,
+        ray_job,
         stable_baselines,
         tf_cnn_benchmarks,
         timm,

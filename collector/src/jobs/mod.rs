@@ -1,8 +1,16 @@
 //! What a cluster can tell of an agent's job that the agent cannot.
 
+mod verdicts;
+
+pub(crate) use verdicts::{Verdicts, Witness};
+
 use crate::access::{Caller, Refusal};
+use crate::ingest::Collector;
 use anyhow::Result;
-use trainmeter_proto::{Batch, Kind, Observed, Pod};
+use serde_json::Value;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use trainmeter_proto::{Batch, Kind, Observed, Pod, Verdict};
 
 #[tonic::async_trait]
 pub trait Jobs: Send + Sync {
@@ -11,6 +19,31 @@ pub trait Jobs: Send + Sync {
     async fn describe(&self, pod: &Pod) -> Result<Observed>;
     /// `was_killed` if the agent did not live to see the end.
     async fn explain_end(&self, pod: &Pod, was_killed: bool) -> Result<Observed>;
+    /// The reference to the pod's top owner, if that will say how the job has ended.
+    async fn owner(&self, pod: &Pod) -> Result<Option<Value>>;
+    async fn state(&self, namespace: &str, owner: &Value) -> Result<OwnerState>;
+    /// Raises an Event for each live pod that should have an agent and has none, and counts them by namespace.
+    async fn report_unmeasured(&self) -> Result<BTreeMap<String, usize>>;
+}
+
+pub enum OwnerState {
+    Active,
+    Ended(Verdict),
+    /// Or closed to us.
+    Gone,
+}
+
+/// Keeps the count of the pods that have no agent, as when they were made while the webhook was down.
+pub(crate) async fn count_unmeasured(jobs: Arc<dyn Jobs>, collector: Arc<Collector>) {
+    let mut has_warned = false;
+    loop {
+        let counts = jobs.report_unmeasured().await;
+        if let (Err(error), false) = (&counts, std::mem::replace(&mut has_warned, counts.is_err())) {
+            tracing::warn!("cannot look for pods with no agent: {error:#}");
+        }
+        trainmeter_store::locked(&collector.health.unmeasured_pods, |known| *known = counts.ok());
+        tokio::time::sleep(collector.settings.lease / 2).await;
+    }
 }
 
 /// Asks about one stream's batches.
