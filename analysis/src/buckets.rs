@@ -108,14 +108,15 @@ impl<T: Merge, const MOST: usize> Buckets<T, MOST> {
     }
 
     fn widen(&mut self) {
-        let (mut wider, first) = (Vec::<T>::new(), self.first.div_euclid(2));
-        for (index, bucket) in (self.first..).zip(&self.buckets) {
-            match wider.get_mut((index.div_euclid(2) - first) as usize) {
-                Some(joined) => joined.merge(bucket),
-                None => wider.push(bucket.clone()),
-            }
+        // In place, since thousands of GPUs widen at once and would leave the heap full of holes.
+        let (first, mut count) = (self.first.div_euclid(2), 0);
+        for at in 0..self.buckets.len() {
+            let bucket = std::mem::take(&mut self.buckets[at]);
+            count = ((self.first + at as i64).div_euclid(2) - first) as usize + 1;
+            self.buckets[count - 1].merge(&bucket);
         }
-        *self = Self { width_s: 2.0 * self.width_s, first, buckets: wider };
+        self.buckets.truncate(count);
+        (self.width_s, self.first) = (2.0 * self.width_s, first);
     }
 
     /// The buckets, each with the time of its middle.

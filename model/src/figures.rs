@@ -1,9 +1,9 @@
 //! The figures that a result gives for each GPU and each host.
 
 use serde::{Deserialize, Serialize, Serializer};
-use serde_json::{Map, Number, Value};
+use serde_json::{Map, Value};
 use std::borrow::Cow;
-use std::marker::PhantomData;
+use std::str::FromStr;
 use trainmeter_proto::Metric;
 
 /// How a figure of the result is made from a metric's readings.
@@ -20,7 +20,7 @@ pub enum Aggregate {
 /// An enum whose variants are keys of the result, in snake case. Most are an aggregate of one metric.
 macro_rules! figures {
     ($name:ident { $($figure:ident $(= $how:ident($metric:ident))?,)* }) => {
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::IntoStaticStr)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString, strum::IntoStaticStr)]
         #[strum(serialize_all = "snake_case")]
         pub enum $name { $($figure),* }
 
@@ -98,29 +98,50 @@ figures! {
     }
 }
 
-/// A JSON object in the order of its keys' arrival. It takes a quarter of the memory of a map,
+/// A JSON object in the order of its keys' arrival. It takes a tenth of the memory of a map,
 /// which matters in a run with thousands of GPUs.
 #[derive(Debug, Clone, Deserialize)]
-#[serde(from = "Map<String, Value>")]
-pub struct Figures<Key>(Vec<(Cow<'static, str>, Figure)>, PhantomData<Key>);
+#[serde(from = "Map<String, Value>", bound = "Key: FromStr")]
+pub struct Figures<Key>(Vec<Figure<Key>>);
 
-#[derive(Debug, Clone, Serialize)]
-#[serde(untagged)]
-enum Figure {
-    Null,
-    Number(Number),
-    Other(Box<Value>),
+#[derive(Debug, Clone)]
+enum Figure<Key> {
+    Null(Key),
+    Whole(Key, i64),
+    Real(Key, f64),
+    Other(Key, Box<Value>),
+    /// Of a later version.
+    Unknown(Box<(String, Value)>),
 }
 
-impl<Key: Into<&'static str>> Figures<Key> {
+impl<Key> Figure<Key> {
+    fn new(key: Key, value: Value) -> Self {
+        match (value.as_i64(), value.as_f64()) {
+            _ if value.is_null() => Self::Null(key),
+            (Some(whole), _) => Self::Whole(key, whole),
+            (_, Some(real)) if value.is_f64() => Self::Real(key, real),
+            _ => Self::Other(key, value.into()),
+        }
+    }
+}
+
+impl<Key: Copy + Into<&'static str>> Figure<Key> {
+    fn entry(&self) -> (&str, Cow<'_, Value>) {
+        match *self {
+            Self::Null(key) => (key.into(), Cow::Owned(Value::Null)),
+            Self::Whole(key, whole) => (key.into(), Cow::Owned(whole.into())),
+            Self::Real(key, real) => (key.into(), Cow::Owned(real.into())),
+            Self::Other(key, ref value) => (key.into(), Cow::Borrowed(value)),
+            Self::Unknown(ref entry) => (&entry.0, Cow::Borrowed(&entry.1)),
+        }
+    }
+}
+
+impl<Key: Copy + PartialEq + Into<&'static str>> Figures<Key> {
     /// Null if there is none.
     pub fn get(&self, key: Key) -> Value {
-        let key = key.into();
-        match self.0.iter().find(|(name, _)| name == key) {
-            None | Some((_, Figure::Null)) => Value::Null,
-            Some((_, Figure::Number(number))) => number.clone().into(),
-            Some((_, Figure::Other(value))) => (**value).clone(),
-        }
+        let is_it = |figure: &&Figure<Key>| matches!(figure, Figure::Whole(own, _) | Figure::Real(own, _) | Figure::Other(own, _) if *own == key);
+        self.0.iter().find(is_it).map_or(Value::Null, |figure| figure.entry().1.into_owned())
     }
 
     pub fn number(&self, key: Key) -> Option<f64> {
@@ -128,41 +149,36 @@ impl<Key: Into<&'static str>> Figures<Key> {
     }
 }
 
-impl<Key> Figures<Key> {
-    fn new(pairs: impl Iterator<Item = (Cow<'static, str>, Value)>) -> Self {
-        let figure = |value| match value {
-            Value::Null => Figure::Null,
-            Value::Number(number) => Figure::Number(number),
-            other => Figure::Other(other.into()),
-        };
-        // Collecting would reuse the larger memory of `pairs`, and shrinking that leaves the heap full of holes.
-        let mut figures = Vec::with_capacity(pairs.size_hint().0);
-        figures.extend(pairs.map(|(key, value)| (key, figure(value))));
-        Self(figures, PhantomData)
-    }
-}
-
 impl<Key> Default for Figures<Key> {
     fn default() -> Self {
-        Map::new().into()
+        Self(Vec::new())
     }
 }
 
-impl<Key: Into<&'static str>> FromIterator<(Key, Value)> for Figures<Key> {
+impl<Key> FromIterator<(Key, Value)> for Figures<Key> {
     fn from_iter<Pairs: IntoIterator<Item = (Key, Value)>>(pairs: Pairs) -> Self {
-        Self::new(pairs.into_iter().map(|(key, value)| (key.into().into(), value)))
+        // Collecting would reuse the larger memory of `pairs`, and shrinking that leaves the heap full of holes.
+        let pairs = pairs.into_iter();
+        let mut figures = Vec::with_capacity(pairs.size_hint().0);
+        figures.extend(pairs.map(|(key, value)| Figure::new(key, value)));
+        Self(figures)
     }
 }
 
-impl<Key> From<Map<String, Value>> for Figures<Key> {
+impl<Key: FromStr> From<Map<String, Value>> for Figures<Key> {
     fn from(map: Map<String, Value>) -> Self {
-        Self::new(map.into_iter().map(|(key, value)| (key.into(), value)))
+        let mut figures = Vec::with_capacity(map.len());
+        figures.extend(map.into_iter().map(|(name, value)| match name.parse() {
+            Ok(key) => Figure::new(key, value),
+            Err(_) => Figure::Unknown((name, value).into()),
+        }));
+        Self(figures)
     }
 }
 
-impl<Key> Serialize for Figures<Key> {
+impl<Key: Copy + Into<&'static str>> Serialize for Figures<Key> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.0.iter().map(|(key, figure)| (key, figure)))
+        serializer.collect_map(self.0.iter().map(Figure::entry))
     }
 }
 

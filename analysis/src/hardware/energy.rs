@@ -14,7 +14,11 @@ struct Point {
 /// An unbroken stretch of samples of one GPU.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Curve {
-    points: Vec<Point>,
+    first_s: f64,
+    newest: Option<Point>,
+    /// Some of the points before that: the seconds since the first, the energy and the busy time. Nothing is
+    /// added to these, so seven digits are enough.
+    earlier: Vec<[f32; 3]>,
     /// Grows as the run does, to keep the points few.
     spacing_s: f64,
     /// The last reading of the counter, in mJ, and the energy counted up to it.
@@ -45,7 +49,7 @@ impl Curve {
         most_points: usize,
         most_w: f64,
     ) {
-        let last = self.points.last().copied().unwrap_or(Point { at_s, ..Point::default() });
+        let last = self.newest.unwrap_or(Point { at_s, ..Point::default() });
         let elapsed_s = at_s - last.at_s;
         let power_w = sample.get(Metric::GpuPowerMw).map(|mw| mw as f64 / 1e3);
         let reading = sample.get(Metric::GpuEnergyMj);
@@ -89,27 +93,26 @@ impl Curve {
     }
 
     fn append(&mut self, point: Point, most_points: usize) {
-        // The newest point is always there, but stays only if it is far enough from the one before.
-        if let [.., before, last] = &self.points[..]
-            && last.at_s - before.at_s < self.spacing_s
-        {
-            self.points.pop();
+        let Some(last) = self.newest.replace(point) else { return self.first_s = point.at_s };
+        // A point stays only if it is far enough from the one before.
+        let since_s = last.at_s - self.first_s;
+        if self.earlier.last().is_none_or(|before| since_s - f64::from(before[0]) >= self.spacing_s) {
+            self.earlier.push([since_s, last.energy_j, last.busy_s].map(|amount| amount as f32));
         }
-        self.points.push(point);
-        if self.points.len() > most_points {
-            self.points =
-                self.points[..self.points.len() - 1].iter().copied().step_by(2).chain([point]).collect();
-            self.points.reserve_exact(most_points / 2 + 1);
-            self.spacing_s = (point.at_s - self.points[0].at_s) / (most_points / 2) as f64;
+        if self.earlier.len() >= most_points {
+            let mut is_kept = [true, false].into_iter().cycle();
+            self.earlier.retain(|_| is_kept.next() == Some(true));
+            self.earlier.shrink_to(most_points + 2);
+            self.spacing_s = (point.at_s - self.first_s) / (most_points / 2) as f64;
         }
     }
 
     pub fn first_s(&self) -> f64 {
-        self.points.first().map_or(0.0, |point| point.at_s)
+        self.first_s
     }
 
     pub fn last_s(&self) -> f64 {
-        self.points.last().map_or(0.0, |point| point.at_s)
+        self.newest.map_or(0.0, |point| point.at_s)
     }
 
     pub fn is_known_throughout(&self) -> bool {
@@ -125,8 +128,15 @@ impl Curve {
     }
 
     fn at(&self, at_s: f64) -> Point {
-        let index = self.points.partition_point(|point| point.at_s < at_s);
-        match (self.points.get(index.wrapping_sub(1)), self.points.get(index)) {
+        let point = |&[since_s, energy_j, busy_s]: &[f32; 3]| Point {
+            at_s: self.first_s + f64::from(since_s),
+            energy_j: energy_j.into(),
+            busy_s: busy_s.into(),
+        };
+        let index = self.earlier.partition_point(|earlier| point(earlier).at_s < at_s);
+        let before = self.earlier.get(index.wrapping_sub(1)).map(point);
+        match (before, self.earlier.get(index).map(point).or(self.newest)) {
+            (_, Some(newest)) if newest.at_s < at_s => newest,
             (Some(before), Some(after)) => {
                 let share = (at_s - before.at_s) / (after.at_s - before.at_s);
                 Point {
@@ -135,7 +145,7 @@ impl Curve {
                     busy_s: before.busy_s + share * (after.busy_s - before.busy_s),
                 }
             }
-            (before, after) => before.or(after).copied().unwrap_or_default(),
+            (before, after) => before.or(after).unwrap_or_default(),
         }
     }
 
@@ -183,7 +193,7 @@ mod tests {
     #[test]
     fn a_long_run_keeps_few_points_and_its_total() {
         let curve = curve((0..=100_000).map(|second| Some(second * 100)), false);
-        assert!(curve.points.len() <= 512);
+        assert!(curve.earlier.len() <= 512);
         assert_eq!(curve.within((-5.0, 1e9)), [100_000.0, 1e7, 0.0]);
         assert!((curve.within((500.5, 600.5))[1] - 1e4).abs() < 1e-6);
     }
