@@ -109,9 +109,9 @@ impl Attempt {
         Row { member: &self.member, node: &self.source.node, unix_s, data }
     }
 
-    /// Any other program may print the same words and mean no such thing.
-    pub fn note_rays_failure(&mut self) {
-        self.has_failed_in_ray |= self.start.command.join(" ").contains("ray job ");
+    /// The job may print the same words and mean no such thing, but Ray's client has the last word.
+    pub fn note_end_in_ray(&mut self, has_failed: bool) {
+        self.has_failed_in_ray = has_failed && self.start.command.join(" ").contains("ray job logs");
     }
 
     pub fn note_step(&mut self, at_s: f64) {

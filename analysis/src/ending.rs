@@ -12,8 +12,9 @@ pub struct RunEnding {
     pub exit_code: Option<i32>,
     /// When it ended, or when it was last heard.
     pub last_s: f64,
-    /// Other members may still be alive, since a lead or the job's owner has ended it.
     pub by_lead: bool,
+    /// If no lead has ended it, when its job's owner was seen to have.
+    pub by_owner_s: Option<f64>,
     pub agents_seen: u32,
     pub agents_expected: Option<u32>,
 }
@@ -51,16 +52,13 @@ fn leads<'a>(latest: &[&'a Attempt]) -> Vec<&'a Attempt> {
 
 /// What the job's owner in the cluster has said, unless the run has more to it than that job.
 fn owners_verdict(attempts: &[Attempt], latest: &[&Attempt]) -> Option<Verdict> {
-    let verdict = attempts
-        .iter()
-        .filter_map(|attempt| attempt.observed.verdict)
-        .max_by_key(|verdict| verdict.seen_unix_ns)?;
+    let verdicts =
+        attempts.iter().filter_map(|attempt| Some((attempt.observed.verdict?, &attempt.observed.owner_uid)));
+    let (verdict, owner) = verdicts.max_by_key(|(verdict, _)| verdict.seen_unix_ns)?;
     let is_outdated = latest.iter().any(|attempt| attempt.started_s > verdict.seen_unix_ns as f64 / 1e9);
     // Several jobs can name one run.
-    let named = latest
-        .iter()
-        .filter(|attempt| !attempt.start.nested && !names::is_indirect_key(&attempt.source.run_key));
-    let has_other_jobs = verdict.agents.is_some_and(|agents| named.count() > agents as usize);
+    let mut named = latest.iter().filter(|attempt| !names::is_indirect_key(&attempt.source.run_key));
+    let has_other_jobs = named.any(|attempt| owner.is_empty() || attempt.observed.owner_uid != *owner);
     (!is_outdated && !has_other_jobs).then_some(verdict)
 }
 
@@ -105,14 +103,15 @@ pub fn decide(attempts: &[Attempt], now: Now) -> RunEnding {
         (Some(true), _) => (Status::Succeeded, Some(EndReason::Exited), Some(0)),
         (Some(false), _) => (Status::Failed, Some(EndReason::Exited), None),
     };
-    let seen_s = of_the_owner.map_or(f64::MAX, |verdict| verdict.seen_unix_ns as f64 / 1e9);
+    let by_owner_s = of_the_owner.filter(|_| !by_lead).map(|verdict| verdict.seen_unix_ns as f64 / 1e9);
     RunEnding {
         status,
         reason,
         // Ray's client exits with 0 for a job that has failed.
         exit_code: exit_code.filter(|&code| code != 0 || status != Status::Failed),
-        last_s: if by_lead { leads_ended_s } else { last_of(&latest).min(seen_s) },
-        by_lead: by_lead || of_the_owner.is_some(),
+        last_s: if by_lead { leads_ended_s } else { last_of(&latest).min(by_owner_s.unwrap_or(f64::MAX)) },
+        by_lead,
+        by_owner_s,
         agents_seen: latest.len() as u32,
         agents_expected: expected,
     }
@@ -236,10 +235,33 @@ mod tests {
 
     #[test]
     fn one_jobs_verdict_does_not_end_a_run_that_others_name_too() {
-        let mut pods = [said(true, 6, 1, pod("a", of(2), (1, 5), exit(0))), pod("b", of(2), (2, 2), [])];
-        for source in pods.iter_mut().filter_map(|pod| pod.batch.as_mut()?.source.as_mut()) {
-            source.run_key = "named".into();
-        }
-        assert_eq!(ending(pods).0, Status::Running);
+        let ended = |owners: [&str; 2]| {
+            let mut pods = [said(true, 6, 2, pod("a", of(2), (1, 5), exit(0))), pod("b", of(2), (2, 2), [])];
+            for (pod, owner) in pods.iter_mut().zip(owners) {
+                pod.observed.get_or_insert_default().owner_uid = owner.into();
+                pod.batch.as_mut().unwrap().source.as_mut().unwrap().run_key = "named".into();
+            }
+            ending(pods).0
+        };
+        assert_eq!(
+            [["x", "x"], ["x", "y"], ["", ""]].map(ended),
+            [Status::Succeeded, Status::Running, Status::Running]
+        );
+    }
+
+    #[test]
+    fn a_verdict_does_not_make_up_for_an_agent_that_went_silent_before_it() {
+        let is_complete = |heard_s| {
+            let mut fold = Fold::default();
+            fold.push(
+                said(true, 20, 1, pod("head", of(1), (1, heard_s), [Kind::Heartbeat(Default::default())])),
+                &mut |_| {},
+            );
+            fold.finish("it", Now { unix_s: 0.0, lease: Lease::Suspended }, &mut |_| {})
+                .result
+                .completeness
+                .complete
+        };
+        assert_eq!([19, 21].map(is_complete), [false, true]);
     }
 }

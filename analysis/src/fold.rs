@@ -267,7 +267,12 @@ impl FoldState {
                     attempt.note_step(at_s);
                 }
             }
-            Kind::Marker(marker) if marker.kind() == MarkerKind::RayJobFailed => attempt.note_rays_failure(),
+            Kind::Marker(marker) if marker.kind() == MarkerKind::RayJobFailed => {
+                attempt.note_end_in_ray(true)
+            }
+            Kind::Marker(marker) if marker.kind() == MarkerKind::RayJobSucceeded => {
+                attempt.note_end_in_ray(false)
+            }
             Kind::Marker(marker) => self.progress.marker(marker, index),
             Kind::Fact(fact) => self.progress.fact(fact, index),
             Kind::Reported(reported) => self.progress.reported(reported),

@@ -55,7 +55,8 @@ impl Fold {
         let ending = ending::decide(attempts, now);
         Outline {
             has_ended: ending.status != Status::Running,
-            lead_succeeded: ending.by_lead && ending.status == Status::Succeeded,
+            lead_succeeded: (ending.by_lead || ending.by_owner_s.is_some())
+                && ending.status == Status::Succeeded,
             records: *records,
             edges: attempts.len()
                 + attempts.iter().filter(|attempt| attempt.exit.is_some()).count()
@@ -194,7 +195,7 @@ impl Fold {
     }
 }
 
-/// An attempt with no exit has a gap at its end, unless it is alive or saw the lead out.
+/// An attempt with no exit has a gap at its end, unless it is alive or saw the job out.
 fn name_silences(state: &mut FoldState, ending: &RunEnding) {
     // Batches of live agents reach the store a few seconds apart.
     const LAG_S: f64 = 30.0;
@@ -213,7 +214,8 @@ fn name_silences(state: &mut FoldState, ending: &RunEnding) {
             Some(replaced_s) => replaced_s,
             None if ending.status == Status::Running => continue,
             None if ending.by_lead && attempt.heard_s + LAG_S > ending.last_s => continue,
-            None => ending.last_s,
+            None if ending.by_owner_s.is_some_and(|at_s| attempt.heard_s >= at_s) => continue,
+            None => ending.by_owner_s.unwrap_or(ending.last_s),
         };
         let heard_s = attempt.heard_s;
         let span = (attempt.loss_began_s(heard_s).unwrap_or(heard_s), until_s.max(heard_s));

@@ -1,5 +1,8 @@
 """A test's store, seen from outside: `stored`, `put`, `remove` and `paths` on each back end."""
 
+import os
+from pathlib import Path
+
 import minio
 
 
@@ -12,7 +15,9 @@ class InDirectory:
         (self.store / path).unlink()
 
     def paths(self):
-        return [str(path.relative_to(self.store)) for path in self.store.rglob("*") if path.is_file()]
+        # Unlike rglob, this passes over a folder that is deleted meanwhile.
+        found = (Path(folder, name) for folder, _, names in os.walk(self.store) for name in names)
+        return [str(path.relative_to(self.store)) for path in found if path.is_file()]
 
 
 class InBucket:

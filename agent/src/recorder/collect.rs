@@ -8,6 +8,7 @@ use std::fs::{self, File, Metadata};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 use trainmeter_model::{GapKind, gap};
 use trainmeter_proto::{Attachment, Kind};
 use walkdir::WalkDir;
@@ -104,7 +105,13 @@ fn listed(root: &Path, paths: &[PathBuf]) -> String {
 }
 
 /// Results first and then the smallest, so that a checkpoint costs no result.
-pub fn gather(root: &Path, before: &Before, secrets: &Secrets, at_ns: i64, mut record: impl FnMut(Kind)) {
+pub fn gather(
+    root: &Path,
+    before: &Before,
+    secrets: &Secrets,
+    (at_ns, deadline): (i64, Instant),
+    mut record: impl FnMut(Kind),
+) {
     let mut walk = Walk::of(root);
     let is_stale =
         |(path, file): &(PathBuf, Metadata)| before.get(&name_of(root, path)) == Some(&version(file));
@@ -123,7 +130,7 @@ pub fn gather(root: &Path, before: &Before, secrets: &Secrets, at_ns: i64, mut r
         {
             walk.leave_out("unreadable", path);
         } else {
-            match secrets.file(data) {
+            match secrets.file_until(data, Some(deadline)) {
                 Ok(data) => {
                     budget -= file.len();
                     pieces(&name_of(root, &path), &data).for_each(&mut record);

@@ -166,7 +166,9 @@ fn try_recording(
         spool.record_all(attached.map(|file| (ended_ns, Kind::Attachment(file))));
     }
     if let Some(root) = &options.collect {
-        collect::gather(root.as_ref(), &recorder_config.collect_before, &secrets, ended_ns, |kind| {
+        // Searching packed files must leave the time to deliver them, and the exit.
+        let times = (ended_ns, Instant::now() + left / 3);
+        collect::gather(root.as_ref(), &recorder_config.collect_before, &secrets, times, |kind| {
             spool.record(ended_ns, kind)
         });
     }

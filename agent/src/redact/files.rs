@@ -3,12 +3,13 @@
 use super::{LONGEST_VALUE_BYTES, Secrets, replaced, stream};
 use std::io::{self, Cursor, Read};
 use std::ops::Range;
+use std::time::Instant;
 use trainmeter_proto::text;
 
 const PIECE_BYTES: u64 = 1 << 20;
 /// A zip file is read from its end, so one inside another file is held whole.
 const LARGEST_ZIP_BYTES: u64 = 32 << 20;
-/// A file may unpack to this much and a hundred times its size, so that searching does not hold up the job's end.
+/// A file may unpack to this much and a hundred times its size.
 const UNPACKED_BYTES: u64 = 8 << 20;
 const DEEPEST_NESTING: u32 = 8;
 
@@ -27,13 +28,21 @@ pub enum Withheld {
 impl Secrets {
     /// A file without its secrets. One that has none stays as it is, byte for byte.
     pub fn file(&self, content: Vec<u8>) -> Result<Vec<u8>, Withheld> {
-        match self.find_in_text(&content).filter(|_| Packing::of(&content).is_none()) {
+        self.file_until(content, None)
+    }
+
+    /// Nothing is unpacked after `deadline`.
+    pub fn file_until(&self, content: Vec<u8>, deadline: Option<Instant>) -> Result<Vec<u8>, Withheld> {
+        let is_packed = Packing::of(&content).is_some();
+        match self.find_in_text(&content).filter(|_| !is_packed) {
             Some((text, spans)) if !spans.is_empty() => Ok(replaced(&text, spans)),
             Some(_) => Ok(content),
-            None => {
+            None if !self.find_known(&content, false).is_empty() => Err(Withheld::HoldsASecret),
+            None if is_packed => {
                 let left_bytes = UNPACKED_BYTES + 100 * content.len() as u64;
-                Search { secrets: self, left_bytes }.file(&mut &content[..], 0).map(|()| content)
+                Search { secrets: self, left_bytes, deadline }.file(&mut &content[..], 0).map(|()| content)
             }
+            None => Ok(content),
         }
     }
 
@@ -65,7 +74,7 @@ impl Packing {
     fn of(start: &[u8]) -> Option<Self> {
         Some(match start {
             [0x1f, 0x8b, ..] => Self::Gzip,
-            [0x28, 0xb5, 0x2f, 0xfd, ..] => Self::Zstd,
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Self::Zstd,
             [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => Self::Bzip2,
             [0xfd, b'7', b'z', b'X', b'Z', ..] => Self::Xz,
             [b'P', b'K', 3, 4, ..] => Self::Zip,
@@ -81,6 +90,7 @@ impl Packing {
 struct Search<'a> {
     secrets: &'a Secrets,
     left_bytes: u64,
+    deadline: Option<Instant>,
 }
 
 impl Search<'_> {
@@ -90,7 +100,14 @@ impl Search<'_> {
         let outcome = file.take(most_bytes).read_to_end(piece);
         self.left_bytes =
             self.left_bytes.checked_sub((piece.len() - known) as u64).ok_or(Withheld::Unsearchable)?;
-        Ok(outcome.is_ok_and(|read| read > 0))
+        match outcome {
+            _ if self.deadline.is_some_and(|deadline| Instant::now() > deadline) => {
+                Err(Withheld::Unsearchable)
+            }
+            Ok(read) => Ok(read > 0),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(false),
+            Err(_) => Err(Withheld::Unsearchable),
+        }
     }
 
     fn file(&mut self, file: &mut dyn Read, depth: u32) -> Result<(), Withheld> {
@@ -109,8 +126,11 @@ impl Search<'_> {
             (Packing::Zip, mut file) => return self.zip(&mut file, depth),
             (Packing::Tar, file) => {
                 let mut archive = tar::Archive::new(file);
-                let mut members = archive.entries().into_iter().flatten().map_while(Result::ok);
-                return members.try_for_each(|mut member| self.file(&mut member, depth + 1));
+                archive.set_ignore_zeros(true);
+                let mut members = archive.entries().or(Err(Withheld::Unsearchable))?;
+                return members.try_for_each(|member| {
+                    self.file(&mut member.or(Err(Withheld::Unsearchable))?, depth + 1)
+                });
             }
         };
         self.file(&mut unpacked, depth + 1)
@@ -143,5 +163,25 @@ impl Search<'_> {
             None => self.secrets.find_known(piece, false),
         };
         if spans.is_empty() { Ok(()) } else { Err(Withheld::HoldsASecret) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_cannot_be_unpacked_or_not_in_time_is_not_taken_for_clean() {
+        let packed = |window_log| {
+            let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
+            encoder.window_log(window_log).unwrap();
+            io::Write::write_all(&mut encoder, b"loss 0.5").unwrap();
+            io::Write::flush(&mut encoder).unwrap();
+            encoder.finish().unwrap()
+        };
+        let secrets = Secrets::default();
+        assert_eq!(secrets.file(packed(20)), Ok(packed(20)));
+        assert_eq!(secrets.file(packed(28)), Err(Withheld::Unsearchable));
+        assert_eq!(secrets.file_until(packed(20), Some(Instant::now())), Err(Withheld::Unsearchable));
     }
 }

@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde_json::Value;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use trainmeter_proto::{Batch, Kind, Observed, Pod, Verdict};
+use trainmeter_proto::{Batch, Kind, Observed, Pod, Verdict, names};
 
 #[tonic::async_trait]
 pub trait Jobs: Send + Sync {
@@ -51,6 +51,8 @@ pub(crate) async fn count_unmeasured(jobs: Arc<dyn Jobs>, collector: Arc<Collect
 pub(crate) struct PodLookup {
     /// The agent's key, and the cluster's for it. A pod may be deleted before its stream ends.
     key: Option<(String, String)>,
+    /// Of the pod's top owner, if the run has an id that several jobs can name.
+    pub owner_uid: String,
 }
 
 impl PodLookup {
@@ -94,6 +96,11 @@ impl PodLookup {
             .is_some_and(|first| first.sequence == 1 && matches!(first.kind(), Some(Kind::Start(_))));
         if begins && source.rank.unwrap_or(0) < 2 {
             observed.job_manifest_json = if_known(jobs.describe(&pod).await).job_manifest_json;
+        }
+        if begins && !names::is_indirect_key(&source.run_key) {
+            let owner = jobs.owner(&pod).await.ok().flatten().unwrap_or_default();
+            self.owner_uid = owner["uid"].as_str().unwrap_or("").into();
+            observed.owner_uid.clone_from(&self.owner_uid);
         }
         Ok(Some(observed).filter(|observed| *observed != Observed::default()))
     }

@@ -24,8 +24,8 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(600);
 pub struct Verdicts {
     collector: Arc<Collector>,
     jobs: Arc<dyn Jobs>,
-    /// By run id.
-    followed: Mutex<HashMap<String, Followed>>,
+    /// By the run's id, and the owner's UID where that is known.
+    followed: Mutex<HashMap<(String, String), Followed>>,
 }
 
 struct Followed {
@@ -38,6 +38,7 @@ struct Followed {
 pub struct Witness {
     source: Source,
     pod: Pod,
+    owner_uid: String,
     record: Record,
     is_edge: bool,
     is_start: bool,
@@ -45,7 +46,7 @@ pub struct Witness {
 }
 
 impl Witness {
-    pub fn of(batch: &Batch, caller: &Caller) -> Option<Self> {
+    pub fn of(batch: &Batch, caller: &Caller, owner_uid: &str) -> Option<Self> {
         let source = batch.source.clone()?;
         // Our rights in the cluster are not the caller's.
         let pod = source.pod.clone().filter(|pod| caller.may_use(Some(&pod.namespace)))?;
@@ -54,7 +55,15 @@ impl Witness {
         // A copy of the bytes, or they would keep their whole batch in memory.
         let record = Record { payload: record.payload.to_vec().into(), ..*record };
         let is_start = batch.records[0].sequence == 1;
-        Some(Self { source, pod, record, is_edge: batch.urgent, is_start, caller: caller.clone() })
+        Some(Self {
+            source,
+            pod,
+            owner_uid: owner_uid.into(),
+            record,
+            is_edge: batch.urgent,
+            is_start,
+            caller: caller.clone(),
+        })
     }
 }
 
@@ -78,33 +87,37 @@ impl Verdicts {
 
     /// Call it once the witness's record is stored in the run `id`.
     pub fn note(self: Arc<Self>, id: &str, witness: Witness) {
+        let key = (id.to_owned(), witness.owner_uid.clone());
         let edge = locked(&self.followed, |followed| {
-            // Another job may start under the id of one that has ended.
-            if let Some(known) = followed.get_mut(id).filter(|known| !(known.has_ended && witness.is_start)) {
+            // A job that has ended can be started again.
+            if let Some(known) = followed.get_mut(&key).filter(|known| !(known.has_ended && witness.is_start))
+            {
                 known.heard = Instant::now();
                 witness.is_edge.then(|| known.edge.notify_one());
                 return None;
             }
             followed.retain(|_, known| !known.has_ended || known.heard.elapsed() < LONGEST_SILENCE);
             let edge = Arc::new(Notify::new());
-            followed
-                .insert(id.into(), Followed { heard: Instant::now(), has_ended: false, edge: edge.clone() });
+            followed.insert(
+                key.clone(),
+                Followed { heard: Instant::now(), has_ended: false, edge: edge.clone() },
+            );
             Some(edge)
         });
-        edge.map(|edge| tokio::spawn(self.follow(id.into(), witness, edge)));
+        edge.map(|edge| tokio::spawn(self.follow(key, witness, edge)));
     }
 
-    async fn follow(self: Arc<Self>, id: String, witness: Witness, edge: Arc<Notify>) {
-        let (mut owner, mut pause) = (None, FIRST_PAUSE);
+    async fn follow(self: Arc<Self>, key: (String, String), witness: Witness, edge: Arc<Notify>) {
+        let (id, mut owner, mut pause) = (&key.0, None, FIRST_PAUSE);
         loop {
-            let has_ended = self.look(&id, &witness, &mut owner).await.unwrap_or_else(|error| {
+            let has_ended = self.look(id, &witness, &mut owner).await.unwrap_or_else(|error| {
                 tracing::warn!("{id}: cannot ask its owner how it stands: {error:#}");
                 false
             });
             let goes_on = locked(&self.followed, |followed| {
-                let known = followed.get_mut(&id).filter(|known| known.heard.elapsed() < LONGEST_SILENCE);
+                let known = followed.get_mut(&key).filter(|known| known.heard.elapsed() < LONGEST_SILENCE);
                 let goes_on = known.map(|known| known.has_ended = has_ended).is_some();
-                (!goes_on).then(|| followed.remove(&id));
+                (!goes_on).then(|| followed.remove(&key));
                 goes_on && !has_ended
             });
             if !goes_on {
@@ -130,6 +143,10 @@ impl Verdicts {
             OwnerState::Gone => return Ok(true),
             OwnerState::Ended(verdict) => verdict,
         };
+        // The pods' own ends may be on their way, and those that live on must be heard after the job's.
+        if self.collector.look_up(id).await?.is_some_and(|result| result.status == Status::Running) {
+            tokio::time::sleep(2 * self.collector.crew.tick()).await;
+        }
         // A run that has been deleted or moved meanwhile must not come back.
         if self.collector.look_up(id).await?.is_some_and(|result| changes(&verdict, &result)) {
             let source = Some(Source { run_key: id.into(), launch: None, ..witness.source.clone() });

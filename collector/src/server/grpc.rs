@@ -100,7 +100,10 @@ impl Session {
             stored.observed = self.pod_lookup.about(jobs, batch, &self.caller).await?;
         }
         let witness = verdicts.clone().and_then(|verdicts| {
-            Some(Box::new((verdicts, Witness::of(stored.batch.as_ref()?, &self.caller)?)))
+            Some(Box::new((
+                verdicts,
+                Witness::of(stored.batch.as_ref()?, &self.caller, &self.pod_lookup.owner_uid)?,
+            )))
         });
         let note = |ack: &Ack| witness.into_iter().for_each(|both| both.0.note(&ack.run_id, both.1));
         let committed = collector.submit(stored, &self.caller).await?.inspect_ok(note);

@@ -64,6 +64,8 @@ pub struct Worker {
     /// How many results it has written, and which of them is in the report.
     pub(super) results: u64,
     pub reported: Option<u64>,
+    /// Closing has found its files spoilt, and it has not paused since.
+    was_spoilt: bool,
     /// The last that it has answered, and when it began to.
     answered: Option<(Ask, Instant)>,
     /// For an agent that has ended: how many had started here by then.
@@ -87,6 +89,7 @@ impl Worker {
             summary: None,
             results: 0,
             reported: None,
+            was_spoilt: false,
             answered: None,
             left_after: None,
         }
@@ -145,6 +148,7 @@ impl Worker {
             // We may have taken the turn without learning so, and must not then leave the run to ourselves.
             self.run.claims_turn |= self.run.turn.is_none() && self.run.turns_tried > 0;
         }
+        self.was_spoilt &= matches!(outcome, Ok(RunPhase::AwaitsReport(_)));
         fold.tidy(held);
         outcome
     }
@@ -152,7 +156,7 @@ impl Worker {
     async fn follow_plan(&mut self, held: &mut HeldFold) -> Result<RunPhase> {
         let (crew, id, starts) = (self.crew.clone(), &self.id.clone(), self.handover.starts.load(Relaxed));
         let (store, settings, is_asked) = (&crew.store, &crew.settings, self.run.ask != Ask::Nothing);
-        let (mut survey, mut was_spoilt) = (self.survey(held).await?, false);
+        let mut survey = self.survey(held).await?;
         // Nobody comes after the last agent of a run with no service, so it is told to ask again.
         let is_leaving = self.run.is_leaving(settings);
         for count in 0.. {
@@ -183,7 +187,7 @@ impl Worker {
                     Closing::AwaitsReport => return Ok(RunPhase::AwaitsReport(self.results)),
                     // Its writer is alive, and its end will be an edge.
                     Closing::MoreRecords => return Ok(RunPhase::Open),
-                    Closing::FilesSpoilt if std::mem::replace(&mut was_spoilt, true) && !is_leaving => {
+                    Closing::FilesSpoilt if std::mem::replace(&mut self.was_spoilt, true) && !is_leaving => {
                         return Ok(RunPhase::Open);
                     }
                     Closing::FilesSpoilt | Closing::NewEdge => Ok(true),

@@ -6,7 +6,9 @@ pub const FORMAT: Format = Format { name: "ray_job", hints: &["Job '"], new: || 
 
 fn read(line: &str, found: &mut Observer<'_>) {
     let ending = line.split_once("Job '").and_then(|(_, rest)| rest.split_once("' "));
-    if ending.is_some_and(|(_, words)| ["failed", "was stopped"].contains(&words.trim_end())) {
-        found.mark(RayJobFailed, "Job", None);
+    match ending.map(|(_, words)| words.trim_end()) {
+        Some("failed" | "was stopped") => found.mark(RayJobFailed, "Job", None),
+        Some("succeeded") => found.mark(RayJobSucceeded, "Job", None),
+        _ => {}
     }
 }
