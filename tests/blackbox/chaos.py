@@ -165,6 +165,10 @@ class Round:
         (self.folder / name / "ballast").unlink(missing_ok=True)
 
     def spoil_checkpoint(self, how, seconds):
+        # The other faults may keep a checkpoint from being made at all.
+        deadline = time.monotonic() + 5
+        while CHECKPOINT not in self.paths() and time.monotonic() < deadline:
+            time.sleep(0.1)
         with contextlib.suppress(OSError):
             saved = self.stored(CHECKPOINT)
             self.done.append("checkpoints found and spoilt")
