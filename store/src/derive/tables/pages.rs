@@ -1,6 +1,6 @@
 //! Encodes a column as the contents of Parquet's pages.
 //!
-//! The `parquet` crate's encoders hash every cell, which took a fifth of a collector's time. Here a block of equal
+//! The `parquet` crate's encoders hash every cell. Here a block of equal
 //! readings costs nothing, and any other reading is looked up by its distance from the least.
 
 use super::numbers::{BLOCK, Block};
