@@ -7,5 +7,7 @@ RUN cargo build --release --locked && python3 images/assemble.py --out /images
 FROM scratch
 COPY --from=build /images/trainmeter-collector /
 USER 65532:65532
-ENV PATH=/trainmeter
+# With --platform linux/amd64,linux/arm64, add --build-arg ARCHITECTURES=amd64,arm64.
+ARG ARCHITECTURES=
+ENV PATH=/trainmeter TRAINMETER_ARCHITECTURES=$ARCHITECTURES
 ENTRYPOINT ["/trainmeter/trainmeter"]

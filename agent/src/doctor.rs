@@ -64,6 +64,21 @@ pub fn report(checks: &[Diagnosis], as_json: bool) -> Result<()> {
     Ok(())
 }
 
+pub const TRIAL_STEPS: u64 = 30;
+
+/// The job that `doctor --cluster` runs in the agent's own image. With `stays`, it never ends, as sshd does not.
+pub fn trial_job(stays: bool) -> Result<()> {
+    let path = env::var_os(trainmeter_supervisor::EVENTS_VARIABLE).unwrap_or("/dev/null".into());
+    let mut events = std::fs::File::options().append(true).open(path)?;
+    for step in 1..=TRIAL_STEPS {
+        thread::sleep(Duration::from_millis(100));
+        let now_s = trainmeter_proto::now_unix_ns() as f64 / 1e9;
+        events.write_all(format!("{{\"step\": {step}, \"time\": {now_s}}}\n").as_bytes())?;
+    }
+    thread::sleep(if stays { Duration::MAX } else { Duration::ZERO });
+    Ok(())
+}
+
 /// The spool and the GPUs, through the same probe as a run.
 pub fn machine() -> Result<Vec<Diagnosis>> {
     let root = env::var_os("TRAINMETER_SPOOL").filter(|root| !root.is_empty());

@@ -2,7 +2,7 @@
 
 use crate::delivery::{AttemptFolder, CollectorCredentials, CollectorUrl};
 use crate::host::Supervisor;
-use crate::job::{Identity, RunOptions, launchers};
+use crate::job::{Identity, KEPT_FOR_THE_JOB, RunOptions, launchers, sshd};
 use crate::process::{environment, lossy, random_id};
 use crate::recorder::{RecorderConfig, collect, follow, result_file};
 use crate::user::{self, Topic};
@@ -11,15 +11,12 @@ use std::process::{self, ExitCode};
 use std::{env, fs};
 use trainmeter_supervisor::{JobSpec, run_unmeasured, supervise};
 
-/// The static program in front of an injected agent moves these out of our loader's sight.
-const KEPT_FOR_THE_JOB: [(&str, &str); 3] = [
-    ("LD_PRELOAD", "TRAINMETER_JOB_LD_PRELOAD"),
-    ("LD_AUDIT", "TRAINMETER_JOB_LD_AUDIT"),
-    ("LD_DEBUG", "TRAINMETER_JOB_LD_DEBUG"),
-];
+/// Injection names a folder that has the same path in every pod of a job.
+const LINKS_VARIABLE: &str = "TRAINMETER_LINKS";
 
 /// An agent inside the job must not inherit these.
-const OURS_ALONE: [&str; 4] = [
+const OURS_ALONE: [&str; 5] = [
+    LINKS_VARIABLE,
     "TRAINMETER_COLLECT",
     "TRAINMETER_POD_RESTART_POLICY",
     "TRAINMETER_REQUIRE_STORED",
@@ -79,6 +76,7 @@ pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
             .extend([("TRAINMETER_SIDECAR", Some("1".into())), ("TRAINMETER_SPOOL", spool.map(Into::into))]);
     }
     let helper = helper_argv(options.helper.as_deref());
+    let job = sshd::with_our_variables(job, &helper);
     let mut recorder = helper.clone();
     recorder.push("record".into());
     recorder.extend(destination.recorder_args);
@@ -104,6 +102,7 @@ pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
         command: job,
         variables,
         python_files,
+        links: env::var_os(LINKS_VARIABLE).filter(|folder| !folder.is_empty()).map(Into::into),
         helper: recorder,
         recorder_config,
         flush_timeout,

@@ -70,7 +70,7 @@ pub struct Target {
     #[arg(long, value_name = "URL", env = "TRAINMETER_COLLECTOR")]
     collector: Option<CollectorUrl>,
     #[command(flatten)]
-    pass: CollectorCredentials,
+    pub pass: CollectorCredentials,
 }
 
 impl Target {

@@ -11,7 +11,9 @@ use trainmeter_agent::user;
 use trainmeter_collector::access::TokenFile;
 use trainmeter_collector::listener::{Listener, Tls};
 use trainmeter_kubernetes::cluster::Cluster;
-use trainmeter_kubernetes::inject::{self, DEFAULT_IMAGE, InjectSettings, Token, ca_for_pods, quantity};
+use trainmeter_kubernetes::inject::{
+    self, DEFAULT_IMAGE, InjectSettings, Token, architecture, ca_for_pods, quantity,
+};
 use trainmeter_kubernetes::manifests::{self, PodTemplate};
 use trainmeter_kubernetes::registry::Registries;
 use trainmeter_kubernetes::{webhook, yaml};
@@ -27,6 +29,10 @@ struct InjectionFlags {
     /// The agent's image
     #[arg(long, env = "TRAINMETER_IMAGE", default_value = DEFAULT_IMAGE)]
     image: String,
+    /// Those that it is built for, such as amd64,arm64; a pod that may run on another is left unmeasured
+    #[arg(long, value_name = "NAMES", env = "TRAINMETER_ARCHITECTURES", value_delimiter = ',')]
+    #[arg(default_value = architecture::own())]
+    architectures: Vec<String>,
     #[arg(long, value_name = "POLICY", default_value = "IfNotPresent", value_parser = ["Always", "IfNotPresent", "Never"])]
     pull_policy: String,
     /// A Secret in the job's namespace for pulling that image; may be repeated
@@ -55,6 +61,7 @@ impl InjectionFlags {
         let read_ca = |path: &PathBuf| ca_for_pods(text::decode(&crate::read_input(path, SETTINGS_BYTES)?));
         Ok(InjectSettings {
             image: self.image.clone(),
+            architectures: self.architectures.clone(),
             pull_policy: self.pull_policy.clone(),
             pull_secrets: self.pull_secret.clone(),
             collector: self.collector.clone(),
@@ -98,6 +105,10 @@ impl Inject {
         let (settings, (mut documents, targets)) = (self.flags.settings()?, read_jobs(&self.file)?);
         let mut failures = 0;
         for target in &targets {
+            if let Err(reason) = architecture::check_wishes(&target.template, &settings.architectures) {
+                user::say(&format!("warning: {} is left unmeasured: {reason}", target.title));
+                continue;
+            }
             let image = target.entrypoint(&self.flags.registries).await;
             if let Err(error) =
                 image.and_then(|image| target.inject(&mut documents, &settings, image.as_ref()))

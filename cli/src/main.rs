@@ -24,7 +24,7 @@ use destination::Target;
 use std::process::ExitCode;
 use trainmeter_agent::delivery::{self, ShipOptions};
 use trainmeter_agent::gpu::probe::{self, ProbeOptions};
-use trainmeter_agent::job::RunOptions;
+use trainmeter_agent::job::{RunOptions, sshd};
 use trainmeter_agent::{cli, hang, heap, recorder, run};
 use trainmeter_analysis::headline;
 use trainmeter_proto::text;
@@ -95,6 +95,11 @@ enum Command {
     },
     /// Print a script that completes commands in a shell
     Completions { shell: clap_complete::Shell },
+    /// Start sshd so that its sessions can report to this agent; `run` does so itself where it sees sshd started
+    Sshd {
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<std::ffi::OsString>,
+    },
     #[command(hide = true)]
     Record(Target),
     #[command(hide = true)]
@@ -108,6 +113,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Run { options, .. } if options.sidecar => return run::run(*options, Default::default()),
         Command::Run { target, options } => return run::run(*options, target.settle(&matches).destination()),
+        Command::Sshd { command } => return sshd::become_it(&command),
         Command::List(list) => block_on(list.run()),
         Command::Show(show) => block_on(show.run()),
         Command::Stacks(stacks) => block_on(stacks.run()),

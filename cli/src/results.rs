@@ -53,22 +53,7 @@ impl ResultsFlags {
                 .context(format!("there is no {DEFAULT_STORE} and no --store, so the cluster was asked"))),
             chart => chart,
         };
-        self.through(&cluster, Arc::new(chart?), namespace).await
-    }
-
-    pub async fn through(
-        &self,
-        cluster: &Arc<Cluster>,
-        chart: Arc<Chart>,
-        namespace: &str,
-    ) -> Result<Results> {
-        let relay = ApiServerRelay {
-            cluster: cluster.clone(),
-            chart,
-            namespace: namespace.into(),
-            credentials: self.collector_credentials.clone(),
-        };
-        Ok(Arc::new(Remote::open(relay).await?))
+        through(&cluster, Arc::new(chart?), namespace, &self.collector_credentials).await
     }
 
     pub async fn open_directly(&self) -> Result<Results> {
@@ -82,7 +67,18 @@ impl ResultsFlags {
     }
 }
 
-fn namespace(text: &str) -> Result<String, &'static str> {
+/// The chart's collector, by way of the API server.
+pub async fn through(
+    cluster: &Arc<Cluster>,
+    chart: Arc<Chart>,
+    namespace: &str,
+    credentials: &CollectorCredentials,
+) -> Result<Results> {
+    let (cluster, namespace, credentials) = (cluster.clone(), namespace.into(), credentials.clone());
+    Ok(Arc::new(Remote::open(ApiServerRelay { cluster, chart, namespace, credentials }).await?))
+}
+
+pub fn namespace(text: &str) -> Result<String, &'static str> {
     let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
     let is_valid =
         (1..=63).contains(&text.len()) && text.chars().all(is_plain) && text.trim_matches('-') == text;

@@ -1,7 +1,7 @@
 //! `trainmeter submit` and `trainmeter evaluate`
 
 use crate::kubernetes::print_manifests;
-use crate::results::ResultsFlags;
+use crate::results::{ResultsFlags, through};
 use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -61,7 +61,10 @@ impl Launcher {
             Some(_) => (None, flags.open_directly().await?),
             None => {
                 let chart = Arc::new(cluster.chart(&namespace, flags.collector_namespace.as_deref()).await?);
-                (Some(chart.clone()), flags.through(&cluster, chart, &namespace).await?)
+                (
+                    Some(chart.clone()),
+                    through(&cluster, chart, &namespace, &flags.collector_credentials).await?,
+                )
             }
         };
         Ok(Some(Site { cluster, namespace, chart, results, archive: None }))
@@ -100,14 +103,16 @@ impl Launcher {
         }
         let outcome =
             submit::run(&plan, file, &site, flags, Terminal { print: crate::print, interruption }).await;
-        outcome.map_err(|error| {
-            if error.is::<Interrupted>() { anyhow::Error::msg(crate::Exit::INTERRUPTED) } else { error }
-        })
+        outcome.map_err(exit_if_interrupted)
     }
 }
 
+pub fn exit_if_interrupted(error: anyhow::Error) -> anyhow::Error {
+    if error.is::<Interrupted>() { anyhow::Error::msg(crate::Exit::INTERRUPTED) } else { error }
+}
+
 /// Becomes true at Ctrl-C. A second one is not held up by the cleaning.
-fn interruption() -> Result<watch::Receiver<bool>> {
+pub fn interruption() -> Result<watch::Receiver<bool>> {
     let (first, (raise, interrupted)) = (crate::stop_signal()?, watch::channel(false));
     tokio::spawn(async move {
         first.await;

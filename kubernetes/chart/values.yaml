@@ -3,6 +3,8 @@ image:
   registry: localhost
   # Empty for the chart's version.
   tag: ""
+  # Those that you have pushed, such as [amd64, arm64]. Empty for those that the images were assembled with.
+  architectures: []
   pullPolicy: IfNotPresent
   # Names of Secrets. Measured pods use them too, so each job's namespace needs a copy.
   pullSecrets: []

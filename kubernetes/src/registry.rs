@@ -16,7 +16,7 @@ use std::time::Duration;
 /// A user name and a password.
 pub type Login = (String, String);
 
-#[derive(clap::Args, Clone)]
+#[derive(clap::Args, Clone, Default)]
 pub struct Registries {
     /// A registry that speaks plain HTTP, as HOST:PORT; may be repeated
     #[arg(long, value_name = "HOST")]

@@ -2,7 +2,7 @@
 
 use crate::cache::Cache;
 use crate::cluster::Cluster;
-use crate::inject::{self, Entrypoint, InjectSettings, Patch};
+use crate::inject::{self, Entrypoint, InjectSettings, Patch, architecture};
 use crate::kinds::{self, Lead, Place, Template};
 use crate::registry::{self, Registries};
 use crate::{INJECT_LABEL, Json};
@@ -97,7 +97,7 @@ impl Webhook {
             return None;
         }
         templates.retain(|found| is_wanted(template(found), found.lead));
-        let logs = kinds::driver_logs(job, &role, &templates);
+        let logs = kinds::driver_logs(job, &role);
         let job =
             top.as_ref().map(|top| (top.reference["name"].text().into(), top.reference["uid"].text().into()));
         let job = job.or_else(|| kinds::gang(pod).filter(|_| kind == kinds::POD));
@@ -148,11 +148,26 @@ impl Webhook {
             Some((known, token)) => known.identify(token).await?.is_some(),
             None => false,
         };
-        let image = match inject::image_to_look_up(pod, place.kind)? {
-            Some(image) => Some(self.entrypoint(pod, namespace, image, is_api_server).await?),
-            None => None,
+        let image = async {
+            match inject::image_to_look_up(pod, place.kind)? {
+                Some(image) => self.entrypoint(pod, namespace, image, is_api_server).await.map(Some),
+                None => Ok(None),
+            }
         };
-        inject::patch(pod, place, &(self.settings)()?, image.as_ref())
+        let settings = (self.settings)()?;
+        let (image, ()) = tokio::try_join!(image, self.check_nodes(pod, &settings.architectures))?;
+        inject::patch(pod, place, &settings, image.as_ref())
+    }
+
+    async fn check_nodes(&self, pod: &Value, served: &[String]) -> Result<()> {
+        let Some(cluster) = &self.cluster else { return Ok(()) };
+        match cluster.check_architecture(pod, served).await {
+            Ok(checked) => Ok(checked?),
+            Err(_) if architecture::USUAL.iter().all(|usual| served.iter().any(|one| one == usual)) => Ok(()),
+            Err(error) => {
+                Err(error.context("the nodes cannot be listed, so the pod's architecture is not known"))
+            }
+        }
     }
 
     /// On the pod's owner, since the pod itself has no UID yet and often no name.

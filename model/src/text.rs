@@ -2,11 +2,38 @@
 
 use crate::{EndReason, RunResult, Throughput};
 use serde::Serialize;
+use std::io;
 use trainmeter_proto::text::is_unprintable;
 
 /// The form of JSON in a run's files and in what `--json` prints.
 pub fn pretty_json(value: &impl Serialize) -> String {
-    escape_unprintable(serde_json::to_string_pretty(value).unwrap_or_default()) + "\n"
+    let mut json = Vec::new();
+    write_pretty_json(&mut json, value).ok().and_then(|()| String::from_utf8(json).ok()).unwrap_or_default()
+}
+
+/// The same, without all of it in memory.
+pub fn write_pretty_json(mut to: impl io::Write, value: &impl Serialize) -> io::Result<()> {
+    serde_json::to_writer_pretty(Escaping(&mut to), value)?;
+    to.write_all(b"\n")
+}
+
+/// It counts on serde_json, which never writes a part of a character.
+struct Escaping<W>(W);
+
+impl<W: io::Write> io::Write for Escaping<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match bytes.iter().all(|byte| *byte <= b'~') {
+            true => self.0.write_all(bytes)?,
+            false => {
+                self.0.write_all(escape_unprintable(String::from_utf8_lossy(bytes).into()).as_bytes())?
+            }
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
 }
 
 /// JSON allows some characters unescaped that would steer a terminal.

@@ -25,6 +25,13 @@ pub fn is_plainly_ours(file: &[u8]) -> bool {
         .is_ok_and(|signs: Signs| signs.schema_version == SCHEMA_VERSION && signs.completeness.is_some())
 }
 
+/// Whether it begins to the byte as this version's result of this run does.
+pub fn opens_as_ours(file: &[u8], id: &str) -> bool {
+    file.starts_with(
+        format!("{{\n  \"schema_version\": {SCHEMA_VERSION},\n  \"id\": \"{id}\",\n  \"name\": ").as_bytes(),
+    )
+}
+
 pub fn classify(file: &[u8]) -> Stored {
     if is_plainly_ours(file)
         && let Ok(result) = serde_json::from_slice(file)

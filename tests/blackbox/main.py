@@ -25,6 +25,7 @@ HUNGRY = [
     ["test_inside.Meter", "test_inside.Faults"],
     ["test_cluster.Cluster"],
     ["test_nfs.Nfs"],
+    ["test_arm64.Arm64"],
 ]
 
 

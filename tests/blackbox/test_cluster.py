@@ -21,4 +21,4 @@ class Cluster(Case):
             ROOT / "tests/cluster/main.py",
         ]
         env = {**os.environ, "TEST_BINARIES": str(BINARIES), "TEST_TOOLS": str(TOOLS)}
-        self.assertEqual(subprocess.call(command, env=env, stdin=subprocess.DEVNULL, timeout=2400), 0)
+        self.assertEqual(subprocess.call(command, env=env, stdin=subprocess.DEVNULL, timeout=3600), 0)

@@ -9,6 +9,7 @@ kubectl and helm on its PATH, and pods reach what it serves at 10.244.0.1. It ne
 
 import json
 import os
+import platform
 import secrets
 import shutil
 import subprocess
@@ -55,10 +56,14 @@ def until(line: str) -> None:
         time.sleep(0.3)
 
 
+def image_files(root: Path, name: str, settings: object) -> dict[str, bytes]:
+    return assemble.image_files({assemble.ARCHITECTURES[platform.machine()]: root}, name, lambda _: settings)
+
+
 def load_image(name: str, root: Path, **settings: object) -> None:
     """Makes a folder an image of the node's."""
     with tempfile.NamedTemporaryFile(suffix=".tar") as tar:
-        assemble.write_tar(Path(tar.name), assemble.image_files(root, name, settings))
+        assemble.write_tar(Path(tar.name), image_files(root, name, settings))
         run("ctr --namespace k8s.io images import", tar.name)
 
 

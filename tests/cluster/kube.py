@@ -112,8 +112,14 @@ def install():
     gpus = [{"op": "add", "path": "/status/capacity/nvidia.com~1gpu", "value": "64"}]
     kubectl("patch node node --subresource status --type json -p", json.dumps(gpus))
     define_kind("MPIJob", "kubeflow.org", "v2beta1")
-    for kind, group in [("TFJob", "kubeflow.org"), ("RayJob", "ray.io"), ("RayCluster", "ray.io")]:
+    for kind, group in [
+        ("TFJob", "kubeflow.org"),
+        ("PyTorchJob", "kubeflow.org"),
+        ("RayJob", "ray.io"),
+        ("RayCluster", "ray.io"),
+    ]:
         define_kind(kind, group, "v1")
+    define_kind("JobSet", "jobset.x-k8s.io", "v1alpha2")
     let_editors_use("kubeflow.org")
 
     url = minio.serve(host=NODE)

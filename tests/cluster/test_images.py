@@ -5,8 +5,8 @@ import json
 import shutil
 import urllib.request
 
-from boot import NODE, assemble, load_image
-from kube import DISK, OnCluster, eventually, manifest, old_glibc, pod, shell_image, variables
+from boot import NODE, image_files, load_image
+from kube import DISK, OnCluster, eventually, manifest, old_glibc, pod, shell_image, variables, wait_for_webhook
 
 # bcrypt of the password "open-sesame", which is all that the registry reads.
 HTPASSWD = "alice:$2y$04$bbcn3uLRav5cdu0K3/4xDe.qJ/UjiLpHHaOcQh0zoRZTai/Q4Td0G\n"
@@ -74,9 +74,7 @@ class Images(OnCluster):
         image, root = f"{REGISTRY}/private:1", shell_image("private")
         settings = {"Env": ["PATH=/bin"], "Entrypoint": ["echo", "$(entry)"], "Cmd": ["default"]}
         load_image(image, root, **settings)
-        *blobs, (_, described) = [
-            file for file in assemble.image_files(root, image, settings).items() if "blobs" in file[0]
-        ]
+        *blobs, (_, described) = [file for file in image_files(root, image, settings).items() if "blobs" in file[0]]
         for path, content in blobs:
             upload = ask_registry("POST", "private/blobs/uploads/")["location"]
             ask_registry("PUT", f"{upload}&digest=sha256:{path.rpartition('/')[2]}", content)
@@ -116,3 +114,26 @@ class Images(OnCluster):
         for path in ("/mutate", "/mutate/guess"):
             answer = json.loads(self.kubectl(f"create --raw {service}{path} -f {self.folder}/review.json"))
             self.assertIn("wants a login", answer["response"]["warnings"][0])
+
+
+class Architectures(OnCluster):
+    # Other tests' pods could be taken for ones that may run on its node.
+    is_disruptive = True
+
+    def test_a_pod_that_may_run_where_the_image_does_not_is_left_alone(self):
+        def status(**spec):
+            trial = pod("trial", "true")
+            trial["spec"] |= spec
+            made = json.loads(self.kubectl("create --dry-run=server -o json -f -", input=json.dumps(trial)))
+            self.assertEqual(
+                "initContainers" in made["spec"], made["metadata"]["annotations"]["trainmeter.dev/status"] == "injected"
+            )
+            return made["metadata"]["annotations"]["trainmeter.dev/status"]
+
+        self.assertRegex(status(nodeSelector={"kubernetes.io/arch": "arm64"}), "not injected: it may run on arm64")
+        self.addCleanup(wait_for_webhook)
+        self.addCleanup(self.kubectl, "delete node grace")
+        self.create(manifest("Node", "grace", labels={"kubernetes.io/arch": "arm64"}))
+        eventually(lambda: "it may run on arm64" in status(), "the webhook to see the node")
+        for selector in ({"kubernetes.io/arch": "amd64"}, {"kubernetes.io/hostname": "node"}):
+            self.assertEqual(status(nodeSelector=selector), "injected")

@@ -3,11 +3,9 @@
 import random
 import secrets
 
-from harness import ROOT, TOOLS, slow
+from harness import slow
 from kube import DISK, OnCluster, job, template, variables
-
-# The image has no libc and no Python, so the pods get the machine's.
-BORROWED = [TOOLS / "frameworks", ROOT / "tests/blackbox/jobs", "/lib64", "/lib/x86_64-linux-gnu"]
+from training import BORROWED
 
 
 class Ranks(OnCluster):

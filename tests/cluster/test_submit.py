@@ -9,7 +9,7 @@ import minio
 from boot import load_image
 from harness import TRAINMETER
 from kube import IMAGE, OnCluster, eventually, install, job, manifest, pod, shell_image, template, variables
-from test_jobs import mpi_pods
+from operators import mpi_pods
 
 ENDLESS = "steps 10; exec sleep 1000"
 

@@ -135,7 +135,15 @@ fn sample(pid: pid_t) -> anyhow::Result<ProcessStack> {
     // The main thread is the oldest, and so the last. It may have left the training to another.
     let threads = latest?;
     let waiting = threads.iter().rfind(|thread| waits_in(&frames(thread)).is_some());
-    let shown = waiting.or(threads.last()).ok_or(anyhow::anyhow!("it runs no Python code"))?;
+    // Ray Train always does, and its main thread only waits for calls.
+    let is_rays_loop = |main: &&StackTrace| main.frames[0].filename.ends_with("ray/_private/worker.py");
+    let own_frames =
+        |thread: &&StackTrace| frames(thread).iter().filter(|frame| !frame.is_in_a_library()).count();
+    let in_ray = threads
+        .last()
+        .filter(is_rays_loop)
+        .and_then(|_| threads.iter().max_by_key(|thread| (own_frames(thread), thread.frames.len())));
+    let shown = waiting.or(in_ray).or(threads.last()).ok_or(anyhow::anyhow!("it runs no Python code"))?;
     // A thread that sends heartbeats is seen in one or two places.
     let is_moving = seen.iter().any(|(id, stacks)| stacks.len() > if *id == shown.thread_id { 1 } else { 2 });
     Ok(ProcessStack { frames: frames(shown), is_moving, ..ProcessStack::default() })

@@ -27,6 +27,9 @@ const NO_RANKS: [&str; 10] = [
 ];
 const HELPERS: [&str; 3] =
     ["multiprocessing.resource_tracker", "multiprocessing.forkserver", "compile_worker"];
+/// The starts of the titles that Ray's own processes take.
+const RAYS_TITLES: [&str; 5] =
+    ["ray::IDLE", "ray::JobSupervisor", "ray::DashboardAgent", "ray::RuntimeEnvAgent", "ray-dashboard"];
 
 #[derive(Clone, Default)]
 pub struct Process {
@@ -72,6 +75,16 @@ impl Process {
             is_python: file_name(&program).starts_with("python"),
             command,
             rank,
+        })
+    }
+
+    /// Ray's services are never idle, and say nothing of the job.
+    pub fn is_rays_own(&self) -> bool {
+        let mut opening = self.command.iter().take(3);
+        opening.any(|word| {
+            word.contains("-packages/ray/")
+                || word.ends_with("/bin/ray")
+                || RAYS_TITLES.iter().any(|title| word.starts_with(title))
         })
     }
 

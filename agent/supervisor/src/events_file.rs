@@ -18,14 +18,17 @@ use std::{env, process};
 const AMPLE_BYTES: u64 = 4 << 20;
 const MOST_UNREAD_BYTES: u64 = 256 << 20;
 
-pub struct EventsFile(Option<(PathBuf, File)>);
+pub struct EventsFile {
+    made: Option<(PathBuf, File)>,
+    links: Option<PathBuf>,
+}
 
 fn is_open_to_others(folder: &Path) -> bool {
     folder.ancestors().all(|level| fs::metadata(level).is_ok_and(|found| found.mode() & 0o001 != 0))
 }
 
 impl EventsFile {
-    pub fn create() -> Self {
+    pub fn create(links: Option<PathBuf>) -> Self {
         let name = format!("trainmeter-{}-{:x}.events", process::id(), crate::monotonic_ns());
         let secret_name = format!("{:016x}.jsonl", RandomState::new().hash_one(&name));
         // Root's job may become any user, and must then still be able to append.
@@ -40,7 +43,7 @@ impl EventsFile {
             });
             (is_full, may_change_user && !is_open_to_others(folder))
         });
-        Self(folders.into_iter().find_map(|folder| {
+        let made = folders.into_iter().find_map(|folder| {
             let (folder, path) = (folder.join(&name), folder.join(&name).join(&secret_name));
             DirBuilder::new().mode(0o700).create(&folder).ok()?;
             let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&path);
@@ -50,7 +53,18 @@ impl EventsFile {
                 let _ = fs::set_permissions(&folder, Permissions::from_mode(0o711));
             }
             Some((path, file))
-        }))
+        });
+        Self { made, links }
+    }
+
+    /// The fixed name of a file of ours, or its own if there can be none.
+    fn linked(&self, path: &Path, name: &str) -> PathBuf {
+        let link = self.links.as_ref().map(|folder| folder.join(name)).filter(|link| {
+            // It is that of a container that has been restarted.
+            let _ = fs::remove_file(link);
+            std::os::unix::fs::symlink(path, link).is_ok()
+        });
+        link.unwrap_or(path.into())
     }
 
     /// The helper frees what it has read. While none does, reports must not fill the job's disk.
@@ -69,7 +83,7 @@ impl EventsFile {
 
     /// Writes the files beside it, and returns the job's `PYTHONPATH` with their folder in front.
     pub fn python_path(&self, files: &[(&str, &str)]) -> Option<OsString> {
-        let folder = self.0.as_ref().filter(|_| !files.is_empty())?.0.with_file_name("python");
+        let folder = self.made.as_ref().filter(|_| !files.is_empty())?.0.with_file_name("python");
         fs::create_dir(&folder)
             .and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(0o755)))
             .ok()?;
@@ -81,22 +95,25 @@ impl EventsFile {
         }
         // An empty entry would stand for the working directory.
         let own = env::var_os("PYTHONPATH").filter(|own| !own.is_empty());
-        env::join_paths([folder].into_iter().chain(own.iter().flat_map(env::split_paths))).ok()
+        env::join_paths(
+            [self.linked(&folder, "python")].into_iter().chain(own.iter().flat_map(env::split_paths)),
+        )
+        .ok()
     }
 
     /// Always something that the job can append to.
-    pub fn path(&self) -> &Path {
-        self.0.as_ref().map_or(Path::new("/dev/null"), |(path, _)| path)
+    pub fn path(&self) -> PathBuf {
+        self.linked(self.made.as_ref().map_or(Path::new("/dev/null"), |(path, _)| path), "events.jsonl")
     }
 
     pub fn file(&self) -> Option<&File> {
-        self.0.as_ref().map(|(_, file)| file)
+        self.made.as_ref().map(|(_, file)| file)
     }
 }
 
 impl Drop for EventsFile {
     fn drop(&mut self) {
-        if let Some((path, _)) = &self.0 {
+        if let Some((path, _)) = &self.made {
             let _ = path.parent().map(fs::remove_dir_all);
         }
     }

@@ -54,6 +54,9 @@ pub struct JobSpec {
     pub variables: Vec<(&'static str, Option<OsString>)>,
     /// Names and contents of files to put first on the job's `PYTHONPATH`.
     pub python_files: &'static [(&'static str, &'static str)],
+    /// Where the job is to find the events file and the Python files, by fixed names. Launchers pass their own
+    /// variables on to other machines, where those paths must hold too.
+    pub links: Option<PathBuf>,
     /// The helper's argv. It reads [`feed`] frames on stdin and finds the
     /// events file open as [`EVENTS_FD`].
     pub helper: Vec<OsString>,
@@ -113,14 +116,14 @@ fn run_bare(plan: &JobSpec, reason: &str, restorer: signals::Restorer) -> u8 {
 pub fn supervise(mut plan: JobSpec) -> u8 {
     let inherited = job::inherited_descriptors();
     let mut signals = Signals::block();
-    let events = EventsFile::create();
+    let events = EventsFile::create(plan.links.clone());
     let python_path = events.python_path(plan.python_files);
     plan.variables.extend(python_path.map(|path| ("PYTHONPATH", Some(path))));
     let queue = Arc::new(Queue::default());
     let (relays, outputs) = Relays::start(&queue);
 
     let started_ns = monotonic_ns();
-    let job = job::spawn(&plan, events.path(), outputs, signals.restorer());
+    let job = job::spawn(&plan, &events.path(), outputs, signals.restorer());
     if let Some(error) = job.as_ref().err().filter(|error| job::lacked_room(error)) {
         drop(events);
         return run_bare(&plan, &format!("there is no room for an agent ({error})"), signals.restorer());

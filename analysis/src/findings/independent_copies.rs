@@ -11,7 +11,7 @@ pub const RULE: Rule = Rule {
 
 fn copies(facts: &Facts<'_>) -> Option<Finding> {
     let (source, steps) = facts.progress.leader()?;
-    let ranks = facts.log.ranks(source, steps);
+    let ranks = steps.ranks;
     let message = format!("{ranks} ranks each ran the benchmark by itself; the figures are one copy's");
     (ranks > 1 && facts.log.number_of(source, FactKind::Processes) == Some(1.0))
         .then(|| finding(source, message, json!({"ranks": ranks})))

@@ -23,6 +23,8 @@ pub struct AttemptSteps<'a> {
 pub struct Measurement<'a> {
     /// One for each attempt, oldest first.
     pub tracks: Vec<&'a Track>,
+    /// How many ranks report the same steps, the measured one included.
+    pub ranks: usize,
     pub segments: Vec<AttemptSteps<'a>>,
     pub steady: Vec<&'a Interval>,
     /// The change in speed over the steady window, if it is not steady.
@@ -74,9 +76,15 @@ impl AttemptSteps<'_> {
 }
 
 impl<'a> Measurement<'a> {
-    pub fn choose(tracks: Vec<&'a Track>, attempts: &[Attempt], declared: &Declared) -> Option<Self> {
-        let mut ranked: Vec<_> = tracks
-            .into_iter()
+    pub fn choose(mut all: Vec<&'a Track>, attempts: &[Attempt], declared: &Declared) -> Option<Self> {
+        // Ray's submitter only repeats the driver's log, and late.
+        let is_first_hand = |track: &&Track| attempts[track.attempt].source.role != "submitter";
+        if all.iter().any(is_first_hand) {
+            all.retain(is_first_hand);
+        }
+        let mut ranked: Vec<_> = all
+            .iter()
+            .copied()
             .filter(|track| track.summary.lines > 0 && track.name().contains(&declared.counter))
             .map(|track| (merit(track), track))
             .collect();
@@ -93,6 +101,7 @@ impl<'a> Measurement<'a> {
         tracks.sort_by(|a, b| attempts[a.attempt].started_s.total_cmp(&attempts[b.attempt].started_s));
 
         let mut measurement = Self {
+            ranks: all.iter().filter(|track| track.series == best.series).count().div_ceil(tracks.len()),
             tracks: tracks.clone(),
             segments: Vec::new(),
             steady: Vec::new(),

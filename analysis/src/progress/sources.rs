@@ -107,15 +107,6 @@ impl Progress {
         sources
     }
 
-    /// How many ranks report the same steps as the measured one, itself included.
-    pub fn ranks(&self, source: &str, measurement: &Measurement<'_>) -> usize {
-        let alike = self
-            .tracks
-            .iter()
-            .filter(|track| track.source == source && track.series == measurement.tracks[0].series);
-        alike.count().div_ceil(measurement.tracks.len())
-    }
-
     /// The user's flags describe the steps of the source that leads.
     fn rates(
         &self,
@@ -138,7 +129,7 @@ impl Progress {
             }
         }
         let world_size = declared.gpus.map(f64::from).or(world_size);
-        let is_alone = self.ranks(name, measurement) == 1 && world_size.is_none_or(|size| size == 1.0);
+        let is_alone = measurement.ranks == 1 && world_size.is_none_or(|size| size == 1.0);
         let mut shape = Shape {
             samples_per_step: self.number_of(name, FactKind::SamplesPerStep),
             tokens_per_step: self.number_of(name, FactKind::TokensPerStep),

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use trainmeter_agent::delivery::{self, CollectorCredentials, CollectorUrl, Link, ShipOptions};
 use trainmeter_agent::doctor::{self, Diagnosis, Severity};
 use trainmeter_agent::gpu::probe::{self, ProbeOptions};
-use trainmeter_agent::job::RunOptions;
+use trainmeter_agent::job::{RunOptions, sshd};
 use trainmeter_agent::run::{self, Destination};
 use trainmeter_agent::{cli, hang, recorder};
 use trainmeter_analysis::headline;
@@ -36,12 +36,22 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Start sshd so that its sessions can report to this agent; `run` does so itself where it sees sshd started
+    Sshd {
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<std::ffi::OsString>,
+    },
     #[command(hide = true)]
     Record(Collector),
     #[command(hide = true)]
     Probe(ProbeOptions),
     #[command(hide = true)]
     ReadStack { pid: i32 },
+    #[command(hide = true)]
+    TrialJob {
+        #[arg(long)]
+        stays: bool,
+    },
 }
 
 #[derive(Args)]
@@ -89,6 +99,8 @@ fn main() -> ExitCode {
         Command::Doctor { to, json } => {
             cli::exit(examine(&to).and_then(|checks| doctor::report(&checks, json)))
         }
+        Command::Sshd { command } => sshd::become_it(&command),
+        Command::TrialJob { stays } => cli::exit(doctor::trial_job(stays)),
         Command::Record(to) => recorder::record(async move || Ok(to.link()), headline),
         Command::ReadStack { pid } => cli::exit(hang::stacks::serve(pid)),
         Command::Probe(options) => cli::exit(probe::serve(&options)),

@@ -37,6 +37,13 @@ serviceAccountName: {{ include "name" $ }}-{{ last . }}
 securityContext:
   {{- merge (dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") "fsGroupChangePolicy" "OnRootMismatch") $.Values.podSecurityContext | toYaml | nindent 2 }}
 nodeSelector: {{ toJson $.Values.nodeSelector }}
+{{- with $.Values.image.architectures }}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions: [{key: kubernetes.io/arch, operator: In, values: {{ toJson . }}}]
+{{- end }}
 tolerations: {{ toJson $.Values.tolerations }}
 {{- with $.Values.image.pullSecrets }}
 imagePullSecrets:

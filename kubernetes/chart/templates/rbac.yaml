@@ -20,6 +20,8 @@ rules:
   {{- include "readJobs" $ | nindent 2 }}
   {{- if eq $component "webhook" }}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  # To leave alone a pod that may run where the agent's image does not.
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
   {{- if $.Values.webhook.readPullSecrets }}
   - {apiGroups: [""], resources: [secrets], verbs: [get]}
   {{- end }}

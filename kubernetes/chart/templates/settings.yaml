@@ -4,6 +4,7 @@
   "service" (printf "%s-collector" $name)
   "agentImage" (include "image" (list . "agent"))
   "collectorImage" (include "image" (list . "collector"))
+  "architectures" (.Values.image.architectures | default list)
   "pullPolicy" .Values.image.pullPolicy
   "pullSecrets" .Values.image.pullSecrets
   "needsToken" .Values.auth.enabled

@@ -28,6 +28,9 @@ spec:
             - --collector=https://{{ include "host" (list . "collector") }}:7447
             - --ca-file=/tls/ca.crt
             - --image={{ include "image" (list . "agent") }}
+            {{- with .Values.image.architectures }}
+            - --architectures={{ join "," . }}
+            {{- end }}
             - --pull-policy={{ .Values.image.pullPolicy }}
             - --cpu={{ .Values.agent.cpu }}
             - --memory={{ .Values.agent.memory }}

@@ -19,6 +19,8 @@ struct Published {
     service: String,
     agent_image: String,
     collector_image: String,
+    #[serde(default)]
+    architectures: Vec<String>,
     pull_policy: String,
     pull_secrets: Vec<String>,
     needs_token: bool,
@@ -62,6 +64,7 @@ impl Cluster {
         let host = format!("https://{service}.{home}.svc");
         let settings = InjectSettings {
             image: published.agent_image,
+            architectures: published.architectures,
             pull_policy: published.pull_policy,
             pull_secrets: published.pull_secrets,
             collector: format!("{host}:7447").parse().map_err(|reason: String| anyhow!(reason))?,

@@ -2,6 +2,7 @@
 
 mod chart;
 mod jobs;
+mod nodes;
 mod objects;
 mod relay;
 mod tokens;
@@ -24,7 +25,7 @@ use std::time::Duration;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// Creating an object can wait for several webhooks.
 const USER_TIMEOUT: Duration = Duration::from_secs(60);
-/// Short, since a job can be scaled.
+/// Short, since a job can be scaled and a node can be added.
 const OWNER_LIFETIME: Duration = Duration::from_secs(5);
 const KINDS_LIFETIME: Duration = Duration::from_secs(3600);
 /// Half of what a cluster keeps an Event for.
@@ -36,6 +37,8 @@ pub struct Cluster {
     client: kube::Client,
     timeout: Duration,
     owners: Cache<Option<Arc<Value>>>,
+    /// By label selector, the nodes of other architectures.
+    foreign_nodes: Cache<Arc<Value>>,
     /// What each API group serves.
     kinds: Cache<Value>,
     /// The Events that have lately been raised.
@@ -90,6 +93,7 @@ impl Cluster {
             client,
             timeout,
             owners: Cache::new(OWNER_LIFETIME),
+            foreign_nodes: Cache::new(OWNER_LIFETIME),
             kinds: Cache::new(KINDS_LIFETIME),
             events: Cache::new(EVENT_LIFETIME),
         }))

@@ -48,14 +48,24 @@ fn rejection(status: &kube::core::Status) -> Rejection {
 }
 
 impl Cluster {
-    /// The path under which objects like this one are kept.
-    async fn collection(&self, manifest: &Value) -> Result<String> {
+    /// The path of its API group, and what that says of its kind, if the cluster has the kind.
+    async fn resource(&self, manifest: &Value) -> Result<(String, Option<Value>)> {
         let (version, kind) = (manifest["apiVersion"].text(), manifest["kind"].text());
         let root = format!("/{}/{version}", if version.contains('/') { "apis" } else { "api" });
         let served =
             self.kinds.get(root.clone(), async { Ok(self.read(&root).await?.unwrap_or_default()) }).await?;
         let is_it = |resource: &&Value| resource["kind"] == kind && !resource["name"].text().contains('/');
-        let resource = served["resources"].items().iter().find(is_it);
+        Ok((root, served["resources"].items().iter().find(is_it).cloned()))
+    }
+
+    pub async fn has_kind_of(&self, manifest: &Value) -> Result<bool> {
+        Ok(self.resource(manifest).await?.1.is_some())
+    }
+
+    /// The path under which objects like this one are kept.
+    async fn collection(&self, manifest: &Value) -> Result<String> {
+        let (version, kind) = (manifest["apiVersion"].text(), manifest["kind"].text());
+        let (root, resource) = self.resource(manifest).await?;
         let resource = resource
             .with_context(|| format!("the cluster has no {kind} of {version}; is its operator installed?"))?;
         ensure!(

@@ -5,11 +5,12 @@
 //! sidecar that ships the spool.
 
 mod annotations;
+pub mod architecture;
 mod patch;
 mod room;
 mod target;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod variables;
 
 pub use annotations::STATUS;
@@ -26,7 +27,7 @@ use trainmeter_agent::delivery::CollectorUrl;
 use variables::plain;
 
 const AGENT_FOLDER: &str = "/trainmeter";
-const AGENT: &str = "/trainmeter/trainmeter-agent";
+pub const AGENT: &str = "/trainmeter/trainmeter-agent";
 const SPOOL_FOLDER: &str = "/trainmeter-spool";
 pub const PASS_FOLDER: &str = "/trainmeter-pass";
 const INSTALLER: &str = "trainmeter-install";
@@ -54,6 +55,8 @@ pub enum Token {
 #[derive(Clone)]
 pub struct InjectSettings {
     pub image: String,
+    /// Those that the image is built for, as Kubernetes names them.
+    pub architectures: Vec<String>,
     pub pull_policy: String,
     pub pull_secrets: Vec<String>,
     pub collector: CollectorUrl,
@@ -132,6 +135,7 @@ pub fn patch(
     }
     let (annotations, (index, container)) = (Annotations::of(pod)?, target(pod, place.kind)?);
     check_room(pod, container)?;
+    architecture::check_wishes(pod, &settings.architectures)?;
     let has_sidecar = annotations.sidecar.unwrap_or(settings.sidecar);
     let is_kubebench = annotations.kubebench || container.to_string().contains("KUBEBENCH_");
     let mut pod = Injection { patch: &mut patch, pod, container, index: index.to_string(), settings };
@@ -144,6 +148,7 @@ pub fn patch(
     let mut variables = variables::identity(place, &annotations, container);
     variables.extend([
         plain("TRAINMETER_SPOOL", SPOOL_FOLDER),
+        plain("TRAINMETER_LINKS", SPOOL_FOLDER),
         plain("TRAINMETER_SPOOL_SIZE", format!("{}MiB", room::spool_mib(&pod.pod["spec"], has_sidecar))),
         plain("TRAINMETER_FLUSH_TIMEOUT", room::FLUSH_TIMEOUT),
         plain("TRAINMETER_POD_RESTART_POLICY", pod.pod["spec"]["restartPolicy"].as_str().unwrap_or("Always")),

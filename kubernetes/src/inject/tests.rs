@@ -2,9 +2,10 @@ use super::*;
 use crate::kinds::{self, Lead};
 use crate::{manifests, yaml};
 
-fn settings() -> InjectSettings {
+pub(crate) fn settings() -> InjectSettings {
     InjectSettings {
         image: "agent:1".into(),
+        architectures: vec!["amd64".into()],
         pull_policy: "Never".into(),
         pull_secrets: vec!["ours".into()],
         collector: "https://collector:7447".parse().unwrap(),

@@ -50,7 +50,7 @@ pub struct Place {
     pub agents: Option<u64>,
     /// The name and UID of the top owner, where the cluster has told us.
     pub job: Option<(String, String)>,
-    /// The files in which the job's output is, where no pod with an agent prints it.
+    /// The files in which the job's output is, where the pod does not print it.
     pub logs: Option<&'static str>,
 }
 

@@ -48,9 +48,7 @@ fn templates(job: &Value) -> Vec<Template> {
         .collect()
 }
 
-/// A RayJob's driver runs on the head and writes to a file there, which only a submitter would print.
-pub fn driver_logs(job: &Value, role: &str, measured: &[Template]) -> Option<&'static str> {
-    let has_submitter = measured.iter().any(|template| template.role == "submitter");
-    (job["kind"] == "RayJob" && role == "head" && !has_submitter)
-        .then_some("/tmp/ray/session_latest/logs/job-driver-*.log")
+/// A RayJob's driver writes to a file on the head. A submitter prints it too, but seconds late and in bursts.
+pub fn driver_logs(job: &Value, role: &str) -> Option<&'static str> {
+    (job["kind"] == "RayJob" && role == "head").then_some("/tmp/ray/session_latest/logs/job-driver-*.log")
 }

@@ -220,7 +220,7 @@ impl Submission<'_> {
         Outcome { failure: ending.err().map(|error| format!("{error:#}")), result }
     }
 
-    async fn observe(
+    pub async fn observe(
         &self,
         job: &Job,
         created_objects: &mut CreatedObjects,
@@ -263,7 +263,7 @@ impl Submission<'_> {
         eprint!("{}", String::from_iter(lines.map(|line| format!("    | {:.400}\n", printable(line)))));
     }
 
-    async fn report_crashes(&self, job: &Job, pods: &[Value], created_objects: &mut CreatedObjects) {
+    pub async fn report_crashes(&self, job: &Job, pods: &[Value], created_objects: &mut CreatedObjects) {
         for crash in
             state::crashes(pods).into_iter().filter(|crash| !crash.container.starts_with("trainmeter-ship"))
         {

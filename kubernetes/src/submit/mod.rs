@@ -5,9 +5,12 @@ mod follow;
 mod prepare;
 mod report;
 mod schedule;
+mod trial_jobs;
+mod trials;
 
 pub use prepare::prepare;
 pub use schedule::run;
+pub use trials::{TrialFlags, try_each_kind};
 
 use crate::cluster::{Chart, Cluster};
 use crate::registry::Registries;
@@ -20,7 +23,7 @@ use trainmeter_agent::delivery::CollectorUrl;
 use trainmeter_collector::reader::RunReader;
 use trainmeter_store::backend::{Location, Store};
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[command(next_help_heading = "Launching")]
 pub struct LaunchFlags {
     /// The longest that a job may take once it is admitted [default: no limit]
@@ -50,6 +53,9 @@ pub struct LaunchFlags {
     /// The agent's image [default: the chart's]
     #[arg(long, value_name = "IMAGE", env = "TRAINMETER_IMAGE")]
     agent_image: Option<String>,
+    /// Those that the agent's image is built for, such as amd64,arm64 [default: the chart's, or this machine's]
+    #[arg(long, value_name = "NAMES", env = "TRAINMETER_ARCHITECTURES", value_delimiter = ',')]
+    architectures: Vec<String>,
     #[command(flatten)]
     registries: Registries,
 }

@@ -3,7 +3,7 @@
 use super::{LaunchFlags, Site};
 use crate::cluster::Rejection;
 use crate::file::{self, File};
-use crate::inject::{self, InjectSettings, Token};
+use crate::inject::{self, InjectSettings, Token, architecture};
 use crate::manifests;
 use crate::plan::{Object, Plan};
 use anyhow::{Context, Result};
@@ -23,6 +23,7 @@ fn settings(
         Some(chart) => chart.settings.clone(),
         None => InjectSettings {
             image: inject::DEFAULT_IMAGE.into(),
+            architectures: Vec::new(),
             pull_policy: "IfNotPresent".into(),
             pull_secrets: Vec::new(),
             collector: flags
@@ -43,6 +44,8 @@ fn settings(
         );
     }
     settings.image = flags.agent_image.clone().unwrap_or(settings.image);
+    let known = [&flags.architectures, &settings.architectures].into_iter().find(|named| !named.is_empty());
+    settings.architectures = known.cloned().unwrap_or(vec![architecture::own().into()]);
     Ok(settings)
 }
 
@@ -71,6 +74,21 @@ pub async fn prepare(
         }
         let documents = std::slice::from_mut(&mut object.manifest);
         for target in manifests::targets(documents)? {
+            let mut served = architecture::check_wishes(&target.template, &settings.architectures);
+            if let Some(site) = site.filter(|_| served.is_ok()) {
+                // Most users may not list nodes.
+                served = site
+                    .cluster
+                    .check_architecture(&target.template, &settings.architectures)
+                    .await
+                    .unwrap_or(Ok(()));
+            }
+            // The webhook knows what its image is built for.
+            if served.is_err() && has_webhook {
+                target.label_for_webhook(documents);
+                continue;
+            }
+            served.with_context(|| target.title.clone())?;
             let Some(image) = inject::image_to_look_up(&target.template, target.place.kind)? else {
                 target.inject(documents, &settings, None).with_context(|| target.title.clone())?;
                 continue;

@@ -5,6 +5,7 @@ mod buckets;
 mod directory;
 mod draft;
 mod errors;
+mod large;
 pub mod layout;
 mod listings;
 mod location;
@@ -13,6 +14,7 @@ mod transfer;
 
 pub use errors::may_pass;
 pub use errors::{Altered, is_full};
+pub use large::Glance;
 pub use listings::{Found, LANDMARKS_APART};
 pub use location::Location;
 pub use transfer::OnBytes;
@@ -26,12 +28,16 @@ use futures::{StreamExt, TryStreamExt, stream};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path as Key;
 use object_store::prefix::PrefixStore;
-use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode};
+use object_store::{Error, GetResult, ObjectStore, ObjectStoreExt, PutMode};
 use std::fmt;
 use std::io::{ErrorKind, Write};
 use std::sync::Arc;
 
 const MOST_STALE_READS: usize = 8;
+
+fn replace_tagged(draft: &Draft) -> Result<Option<String>> {
+    draft.replace().map(|()| draft.file.metadata().ok().as_ref().map(directory::tag))
+}
 
 #[derive(Clone)]
 pub struct Store {
@@ -156,9 +162,16 @@ impl Store {
     }
 
     pub async fn get(&self, path: &str) -> Result<Option<Bytes>> {
+        self.read(path, GetResult::bytes).await
+    }
+
+    async fn read<T, F>(&self, path: &str, take: impl Fn(GetResult) -> F) -> Result<Option<T>>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
         for _ in 0..MOST_STALE_READS {
             let key = self.fresh(path).await?;
-            match async { self.objects.get(&key).await?.bytes().await }.await {
+            match async { take(self.objects.get(&key).await?).await }.await {
                 // Another NFS client has replaced or removed it under us.
                 Err(error) if io_error_kind(&error) == Some(ErrorKind::StaleNetworkFileHandle) => {}
                 Err(error) if is_absent(&error) => return Ok(None),
@@ -212,9 +225,7 @@ impl Store {
     /// Like `put`. It returns the file's tag, by which a listing shows that it is still ours.
     pub async fn put_tagged(&self, path: &str, content: Bytes) -> Result<Option<String>> {
         let key = Key::parse(path)?;
-        let replace =
-            |draft: &Draft| draft.replace().map(|()| draft.file.metadata().ok().as_ref().map(directory::tag));
-        match self.write_in_directory(&key, content.clone(), replace).await? {
+        match self.write_in_directory(&key, content.clone(), replace_tagged).await? {
             Some(tag) => Ok(tag),
             None => self.objects.put(&key, content.into()).await.map(|put| put.e_tag).map_err(plainly),
         }

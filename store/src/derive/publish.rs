@@ -8,8 +8,8 @@ use crate::hold;
 use crate::records::Listing;
 use crate::survey::{Since, Survey};
 use anyhow::{Result, ensure};
+use std::sync::Arc;
 use trainmeter_analysis::{Fold, Now, Run};
-use trainmeter_model::text::pretty_json;
 use trainmeter_model::{RunResult, Status};
 use trainmeter_render::report;
 
@@ -37,15 +37,15 @@ impl Derivation {
         now: Now,
     ) -> Result<RunResult> {
         let (store, id) = (&self.store.clone(), &self.id.clone());
-        let result = self.run(now, &mut |_| {}).await?.result;
+        let result = Arc::new(self.run(now, &mut |_| {}).await?.result);
         let mut path = layout::RESULT.to_owned();
         if tag.is_none() || *tag != survey.result_tag {
             let mut folder = self.open_folder(store, id).await?;
             folder.remove_manifest().await?;
             path = folder.result_path();
         }
-        *tag = store.put_tagged(&format!("{id}/{path}"), pretty_json(&result).into()).await?;
-        Ok(result)
+        *tag = store.put_json(&format!("{id}/{path}"), &result).await?;
+        Ok(Arc::unwrap_or_clone(result))
     }
 
     /// Reads all that is left, and writes every file of the run, or only its result if it has not ended.
@@ -113,11 +113,11 @@ impl Derivation {
         let is_worker = matches!(self.writes, Writes::All(_));
         let mut last_rows = if is_worker { Tables::new(id) } else { self.unsealed.tables.clone() };
         let Run { result, details, files, .. } = self.run(now, &mut |row| last_rows.push(&row)).await?;
-        let has_ended = result.status != Status::Running;
+        let (has_ended, result) = (result.status != Status::Running, Arc::new(result));
         // A large run's result need not wait for its last seal.
         if is_worker || !has_ended {
             folder.remove_manifest().await?;
-            store.put(&format!("{id}/{}", folder.result_path()), pretty_json(&result).into()).await?;
+            store.put_json(&format!("{id}/{}", folder.result_path()), &result).await?;
         }
         if !has_ended {
             // A worker may be writing parts with the same rows.
@@ -125,7 +125,7 @@ impl Derivation {
             return store
                 .delete_all(own.map(|part| format!("{id}/{}", part.path)).collect())
                 .await
-                .map(|()| result);
+                .map(|()| Arc::unwrap_or_clone(result));
         }
         if is_worker && self.unsealed.records > 0 {
             self.seal_if_ours().await?;
@@ -147,7 +147,7 @@ impl Derivation {
             (layout::DETAILS.to_owned(), serde_json::to_vec(&details)?),
         ];
         folder.write_all(Vec::from_iter(last_parts.chain(files).chain(report))).await?;
-        folder.write_all([(layout::RESULT.to_owned(), pretty_json(&result).into_bytes())]).await?;
+        folder.write_result(&result).await?;
         folder.remove_outdated().await?;
         // Parts that have come since we resumed are a worker's, whose checkpoint needs them.
         let strays = if is_from_zero { table_sizes(store, id).await? } else { tables };
@@ -158,6 +158,6 @@ impl Derivation {
         store.stamp(id, true).await?;
         folder.write_manifest().await?;
         self.has_leftovers = true;
-        Ok(result)
+        Ok(Arc::unwrap_or_clone(result))
     }
 }

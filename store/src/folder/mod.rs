@@ -9,12 +9,17 @@ mod manifest;
 
 pub use manifest::{Entry, Freshness, Manifest};
 
-use crate::backend::{Store, layout};
+use crate::backend::{Glance, Store, layout};
 use crate::records;
 use crate::result_file::{self, Stored};
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
+use sha2::{Digest, Sha256};
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::Arc;
+use trainmeter_model::RunResult;
+use trainmeter_model::text::write_pretty_json;
 
 const WRITES_AT_ONCE: usize = 16;
 
@@ -29,8 +34,37 @@ pub struct RunFolder<'a> {
     known: BTreeMap<String, Entry>,
 }
 
-fn unless_ours(result: &Option<bytes::Bytes>) -> Option<Stored> {
-    result.as_deref().filter(|file| !result_file::is_plainly_ours(file)).map(result_file::classify)
+#[derive(Default)]
+struct Hashing {
+    hasher: Sha256,
+    size_bytes: u64,
+}
+
+impl io::Write for Hashing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.hasher.update(bytes);
+        self.size_bytes += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A result file's SHA-256, and what it is unless it is plainly ours.
+async fn examine(store: &Store, id: &str, path: &str) -> Result<(Option<String>, Option<Stored>)> {
+    let path = format!("{id}/{path}");
+    let Some(Glance { mut opening, size_bytes, sha256 }) = store.glance(&path).await? else {
+        return Ok((None, None));
+    };
+    if (opening.len() as u64) < size_bytes {
+        if result_file::opens_as_ours(&opening, id) {
+            return Ok((Some(sha256), None));
+        }
+        opening = store.get(&path).await?.unwrap_or_default().into();
+    }
+    Ok((Some(sha256), (!result_file::is_plainly_ours(&opening)).then(|| result_file::classify(&opening))))
 }
 
 impl<'a> RunFolder<'a> {
@@ -43,15 +77,15 @@ impl<'a> RunFolder<'a> {
             result_sha256: None,
             known: BTreeMap::new(),
         };
-        let mut result = store.get(&folder.in_store(layout::RESULT)).await?;
-        folder.result_is_foreign = matches!(unless_ours(&result), Some(Stored::Foreign));
+        let (mut sha256, mut unusual) = examine(store, id, layout::RESULT).await?;
+        folder.result_is_foreign = matches!(unusual, Some(Stored::Foreign));
         if folder.result_is_foreign {
-            result = store.get(&folder.in_store(&folder.result_path())).await?;
+            (sha256, unusual) = examine(store, id, &folder.result_path()).await?;
         }
-        if let Some(Stored::Newer(reason)) = unless_ours(&result) {
+        if let Some(Stored::Newer(reason)) = unusual {
             anyhow::bail!(reason);
         }
-        folder.result_sha256 = result.as_deref().map(crate::sha256_of);
+        folder.result_sha256 = sha256;
         folder.read_claims().await?;
         Ok(folder)
     }
@@ -147,6 +181,22 @@ impl<'a> RunFolder<'a> {
             this.store.put(&path, content.into()).await.with_context(|| format!("cannot write {path}"))
         };
         stream::iter(placed).map(write).buffer_unordered(WRITES_AT_ONCE).try_collect().await
+    }
+
+    /// Writes the result of a run that has ended, and notes it as it was meant to be.
+    pub async fn write_result(&mut self, result: &Arc<RunResult>) -> Result<()> {
+        let (path, mut hashing) = (self.result_path(), Hashing::default());
+        write_pretty_json(&mut hashing, &**result)?;
+        self.store
+            .put_json(&self.in_store(&path), result)
+            .await
+            .with_context(|| format!("cannot write {}", self.in_store(&path)))?;
+        self.note_entry(Entry {
+            path,
+            size_bytes: hashing.size_bytes,
+            sha256: Some(crate::sha256_hex(hashing.hasher)),
+        });
+        Ok(())
     }
 
     /// For a run whose records have been deleted. Claims go only with the last record.
