@@ -3,7 +3,7 @@
 
 Each is written as a tar that is both an OCI layout, with every architecture under one tag, and an archive for
 `docker load`, with the first. That one is also left as a folder. It needs rustc, GCC and binutils for each
-architecture, and the machine's CA bundle.
+architecture, and the machine's CA bundle. It prints the commands that push the images.
 """
 
 import argparse
@@ -174,7 +174,7 @@ def main() -> None:
             roots[architecture] = flags.out / (f"{image}-{architecture}" if roots else image)
             lay_out(roots[architecture], binary)
         write_tar(flags.out / f"{image}.tar", image_files(roots, name, partial(settings_of, program)))
-        print(name, *roots, flags.out / f"{image}.tar")
+        print(f"skopeo copy --all oci-archive:{flags.out / image}.tar docker://{name}  # {', '.join(roots)}")
 
 
 if __name__ == "__main__":

@@ -84,6 +84,9 @@ pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
     let (flush_timeout, require_stored, attempt) =
         (options.flush_timeout, options.require_stored, random_id());
     let python_files = if options.inside { crate::inside::PYTHON_FILES } else { &[] };
+    // A batch script may call srun.
+    let is_launcher =
+        identity.role == "launcher" || (identity.rank.is_none() && environment.contains_key("SLURM_JOB_ID"));
     let lifeline = options.spool().map(|root| AttemptFolder::of(&root, attempt).0);
     let recorder_config = RecorderConfig {
         result_file_before: options.result_file.as_deref().and_then(result_file::current_version),
@@ -102,6 +105,7 @@ pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
         command: job,
         variables,
         python_files,
+        is_launcher,
         links: env::var_os(LINKS_VARIABLE).filter(|folder| !folder.is_empty()).map(Into::into),
         helper: recorder,
         recorder_config,

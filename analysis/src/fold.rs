@@ -277,7 +277,10 @@ impl FoldState {
             Kind::Fact(fact) => self.progress.fact(fact, index),
             Kind::Reported(reported) => self.progress.reported(reported),
             Kind::Collective(collective) => self.progress.collective(collective),
-            Kind::Rank(rank) => self.ranks.describe(&rank, index, &self.attempts),
+            Kind::Rank(rank) => {
+                rank.pid.inspect(|pid| self.progress.rank(rank.rank, *pid, index));
+                self.ranks.describe(&rank, index, &self.attempts)
+            }
             Kind::RankTimes(times) => {
                 sink(attempt.row(Some(at_s).filter(|_| !attempt.start.saved_log), RowData::Rank(&times)));
                 self.ranks.add(&times, index, &self.attempts);

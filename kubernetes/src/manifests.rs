@@ -15,6 +15,8 @@ pub struct PodTemplate {
     pub pods: Option<u64>,
     pub template: Value,
     may_have_sidecar: bool,
+    /// Volcano refuses a task with a topology policy in which any container asks for part of a CPU.
+    needs_whole_cpus: bool,
     document: usize,
     pointer: String,
 }
@@ -38,19 +40,22 @@ pub fn targets(documents: &[Value]) -> Result<Vec<PodTemplate>> {
 /// Whether its operator writes the pods' commands, over any that we would give them.
 pub fn needs_webhook(job: &Value) -> bool {
     let has_rays_plugin = job["spec"]["plugins"].get("ray").is_some();
-    kinds::of_manifest(job) == Some(kinds::RAY_JOB) || job["kind"] == "TrainJob" || has_rays_plugin
+    let group = job["apiVersion"].text().split('/').next().unwrap_or("");
+    ["ray.io", "trainer.kubeflow.org"].contains(&group) || job["kind"] == "TrainJob" || has_rays_plugin
 }
 
 fn targets_in(object: &Value, document: usize, at: &str) -> Result<Vec<PodTemplate>> {
     let name = object["metadata"]["name"].as_str().unwrap_or(object["metadata"]["generateName"].text());
     let title = format!("{} {name}", object["kind"].text());
+    let others = targets_of_any_kind(object, &title, document, at);
     let (kind, job, within) = match (kinds::of_manifest(object), object["kind"].text()) {
+        (None, kind) if kind != "TrainJob" && kind != "CronJob" && others.is_empty() => return Ok(others),
         _ if needs_webhook(object) => bail!(
             "{title}: its operator writes the pods' commands, so only the webhook can wrap them; label its pods {INJECT_LABEL}=true"
         ),
         (Some(kind), _) => (kind, object, ""),
         (None, "CronJob") => (kinds::JOB, &object["spec"]["jobTemplate"], "/spec/jobTemplate"),
-        (None, _) => return Ok(targets_of_any_kind(object, &title, document, at)),
+        (None, _) => return Ok(others),
     };
     let of = |pointer: &str| job.pointer(pointer).cloned().unwrap_or_default();
     let mut templates = kind.templates(job);
@@ -70,6 +75,8 @@ fn targets_in(object: &Value, document: usize, at: &str) -> Result<Vec<PodTempla
             place: Place::new(kind, &found.role, &templates),
             pods: found.pods,
             may_have_sidecar: keeps_native_sidecars(object),
+            needs_whole_cpus: !["", "none"]
+                .contains(&of(&found.pointer.replace("/template", "/topologyPolicy")).text()),
             template,
             document,
             pointer: format!("{at}{within}{}", found.pointer),
@@ -111,6 +118,7 @@ fn targets_of_any_kind(object: &Value, title: &str, document: usize, at: &str) -
                     place: Place::new(kinds::POD, "worker", &[]),
                     pods: None,
                     template: value.clone(),
+                    needs_whole_cpus: false,
                     may_have_sidecar: keeps_native_sidecars(object),
                     document,
                     pointer,
@@ -154,8 +162,9 @@ impl PodTemplate {
         settings: &InjectSettings,
         image: Option<&Entrypoint>,
     ) -> Result<()> {
+        let cpu = if self.needs_whole_cpus { "1".into() } else { settings.cpu.clone() };
         let settings =
-            InjectSettings { sidecar: settings.sidecar && self.may_have_sidecar, ..settings.clone() };
+            InjectSettings { sidecar: settings.sidecar && self.may_have_sidecar, cpu, ..settings.clone() };
         let patched = inject::patch(&self.template, &self.place, &settings, image)?.document;
         documents[self.document]
             .pointer_mut(&self.pointer)

@@ -93,7 +93,7 @@ impl Webhook {
             Some(value) => value == "true",
             None => by_namespace && (inject::wants_gpus(pod) || (has_gpus && lead != Lead::None)),
         };
-        if !is_wanted(pod, Place::new(kind, &role, &templates).lead) {
+        if kinds::is_a_chore(pod) || !is_wanted(pod, Place::new(kind, &role, &templates).lead) {
             return None;
         }
         templates.retain(|found| is_wanted(template(found), found.lead));
@@ -155,13 +155,15 @@ impl Webhook {
             }
         };
         let settings = (self.settings)()?;
-        let (image, ()) = tokio::try_join!(image, self.check_nodes(pod, &settings.architectures))?;
+        let (image, ()) = tokio::try_join!(image, self.check_architecture(pod, &settings.architectures))?;
         inject::patch(pod, place, &settings, image.as_ref())
     }
 
-    async fn check_nodes(&self, pod: &Value, served: &[String]) -> Result<()> {
+    async fn check_architecture(&self, pod: &Value, served: &[String]) -> Result<()> {
+        architecture::check_wishes(pod, served)?;
         let Some(cluster) = &self.cluster else { return Ok(()) };
-        match cluster.check_architecture(pod, served).await {
+        let checked = timeout(IMAGE_DEADLINE, cluster.check_architecture(pod, served)).await;
+        match checked.context("the API server does not answer").flatten() {
             Ok(checked) => Ok(checked?),
             Err(_) if architecture::USUAL.iter().all(|usual| served.iter().any(|one| one == usual)) => Ok(()),
             Err(error) => {

@@ -1,6 +1,6 @@
 """One job is one run, though launchers' ids repeat. The launchers' variables are set by hand."""
 
-from harness import AGENT, TRAINMETER, Case, stepping, wait_for
+from harness import AGENT, TRAINMETER, Case, namespaces, stepping, wait_for
 
 STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}
 SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_SUBMIT_DIR": "/home/a", "SLURM_PROCID": "0"}
@@ -84,3 +84,15 @@ class ThroughReplicas(Suite, Case):
     def setUp(self):
         super().setUp()
         self.program = (AGENT, "run", "--collector", ",".join(self.collector()[1] for _ in range(2)))
+
+
+@namespaces
+class OtherMachines(Case):
+    def test_a_rank_that_is_given_our_variables_on_a_machine_with_no_agent_can_still_report(self):
+        # It runs the job here, and then with a temporary folder in which there is nothing of ours.
+        elsewhere = """unshare -rm sh -c 'mount -t tmpfs other "$TMPDIR" && exec "$@"' sh"""
+        (self.folder / "srun").write_text(f'#!/bin/sh\n"$@" && {elsewhere} "$@"\n')
+        (self.folder / "srun").chmod(0o755)
+        as_user = ["unshare", "--map-user=1000", "--map-group=1000"]
+        self.call(*as_user, TRAINMETER, "run", "--run-id", "it", "--", "./srun", *stepping(10))
+        self.assertEqual((self.result()["steps"]["observed"], list((self.folder / "tmp").iterdir())), (10, []))

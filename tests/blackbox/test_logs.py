@@ -5,6 +5,7 @@ import json
 import lzma
 import random
 import re
+import shlex
 
 from harness import READERS, ROOT, Case, findings, python, rate, readers, stepping, timing_slack
 
@@ -328,6 +329,20 @@ class Live(Case):
         result = self.measure(["sh", "-c", 'cat "$0"; "$@"', LOGS / "deepspeed.log", *stepping(40, samples=8)])
         self.assertEqual((result["throughput"][0]["source"], findings(result)), ("events", ["sources_disagree"]))
         self.assert_near(result["throughput"][0]["steady"], 800, 0.001)
+
+    def test_a_restart_that_loses_few_steps_or_none_is_no_part_of_the_rate(self):
+        death = "E1231 06:28:50.1 9 api.py:874] failed (exitcode: -9) local_rank: 0 (pid: 7) of binary: python"
+        error = "Traceback (most recent call last):\nRuntimeError: Connection reset by peer"
+        for run, (words, first, attempts) in enumerate(
+            [(death, 41, 2), (death, 38, 2), (error, 38, 2), (error, 41, 1)]
+        ):
+            with self.subTest(words=words, first=first):
+                before, after = (shlex.join(stepping(40, 0.02, start)) for start in (1, first))
+                script = f"{before}; echo {shlex.quote(words)}; sleep 2; {after}"
+                self.trainmeter("run", "--run-id", f"r{run}", "--", "sh", "-c", script)
+                result = self.result(f"r{run}")
+                self.assert_near(rate(result, "steps/s")["steady"], 50, 0.001)
+                self.assertEqual(len(result["attempts"]), attempts)
 
     def test_events_without_a_time_are_timed_by_their_arrival(self):
         job = python("""

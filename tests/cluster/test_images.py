@@ -4,6 +4,7 @@ import base64
 import json
 import shutil
 import urllib.request
+from pathlib import Path
 
 from boot import NODE, image_files, load_image
 from kube import DISK, OnCluster, eventually, manifest, old_glibc, pod, shell_image, variables, wait_for_webhook
@@ -120,6 +121,16 @@ class Architectures(OnCluster):
     # Other tests' pods could be taken for ones that may run on its node.
     is_disruptive = True
 
+    def submitted_by_an_editor(self):
+        """Who may not list nodes."""
+        self.kubectl("create rolebinding alice --clusterrole edit --user alice")
+        config = json.loads(Path(self.env["KUBECONFIG"]).read_text())
+        config["users"][0]["user"] |= {"as": "alice", "as-groups": ["system:authenticated"]}
+        (self.folder / "kubeconfig").write_text(json.dumps(config))
+        submit = ["submit", "-n", self.namespace, "-f", "-"]
+        file = json.dumps(pod("it", "true")).encode()
+        return self.trainmeter(*submit, input=file, env={"KUBECONFIG": "kubeconfig"}, code=1).stderr.decode()
+
     def test_a_pod_that_may_run_where_the_image_does_not_is_left_alone(self):
         def status(**spec):
             trial = pod("trial", "true")
@@ -135,5 +146,6 @@ class Architectures(OnCluster):
         self.addCleanup(self.kubectl, "delete node grace")
         self.create(manifest("Node", "grace", labels={"kubernetes.io/arch": "arm64"}))
         eventually(lambda: "it may run on arm64" in status(), "the webhook to see the node")
+        self.assertIn("it may run on arm64", self.submitted_by_an_editor())
         for selector in ({"kubernetes.io/arch": "amd64"}, {"kubernetes.io/hostname": "node"}):
             self.assertEqual(status(nodeSelector=selector), "injected")

@@ -158,6 +158,13 @@ class Jobs(OnCluster):
         result = self.wait_for_run("failed")
         self.assertEqual((result["end_reason"], result["exit_code"], result["steps"]["observed"]), ("killed", 137, 30))
 
+    def test_a_second_agent_in_the_container_leaves_the_job_its_events_file(self):
+        self.create(pod("two", "steps 5; until [ -e /dev/shm/go ]; do sleep 0.1; done; steps 5 6"))
+        self.wait_for_steps(4)
+        self.kubectl("exec two -c main -- /trainmeter/trainmeter-agent run --role visitor -- true")
+        self.kubectl("exec two -c main -- touch /dev/shm/go")
+        self.wait_for_steps(10)
+
     def test_without_the_sidecar(self):
         self.create(
             pod("alone", "steps 10", annotations={"trainmeter.dev/sidecar": "false", "trainmeter.dev/name": "old"})

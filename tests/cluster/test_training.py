@@ -37,6 +37,7 @@ class OpenMpi(Training):
         self.create(*others)
         for name in ("ring-worker-0", "ring-worker-1"):
             eventually(lambda name=name: "listening" in self.kubectl(f"logs {name}", check=False).stdout, "sshd")
+        launcher["spec"]["backoffLimit"] = 6
         self.create(launcher)
 
     def assert_succeeds(self, source):
@@ -63,6 +64,14 @@ class OpenMpi(Training):
         flags = ["-x", "TRAINMETER_EVENTS", "-x", "PYTHONPATH"]
         self.launch("reports", ["env", "/usr/sbin/sshd", "-De"], annotations=INSIDE, flags=flags)
         self.assertEqual(len(self.assert_succeeds("events")["ranks"]), 2)
+
+    @slow
+    def test_a_launcher_that_is_retried_in_mid_run(self):
+        self.launch("reports dies")
+        self.wait_for_job("ring-launcher")
+        (result,) = self.wait_for_runs(lambda run: run["status"] == "succeeded" and run["steps"]["last"] == 80)
+        self.assertEqual(members(result).count("launcher-0"), 2)
+        self.assert_measured(result, 80)
 
     @slow
     def test_a_rank_that_hangs_behind_sshd_is_named(self):
@@ -93,14 +102,14 @@ class ElasticTorchrun(Training):
 
     def test_a_rank_is_killed(self):
         self.launch("prints dies")
-        self.assert_succeeds(["worker-0", "worker-1"])
+        self.assert_succeeds(["worker-0", "worker-0", "worker-1"])
 
     def test_a_pod_is_replaced(self):
         owner = self.launch("prints")
         eventually((self.shared / "halfway").exists, "half of the steps")
         self.kubectl("delete pod elastic-worker-1")
         self.create(elastic_pytorch_worker(owner, 1)[0])
-        self.assert_succeeds(["worker-0", "worker-1", "worker-1"])
+        self.assert_succeeds(["worker-0", "worker-0", "worker-1", "worker-1"])
 
 
 @slow

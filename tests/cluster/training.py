@@ -84,7 +84,9 @@ class Training(OnCluster):
     def assert_measured(self, result, steps):
         """Against the job's own clock, after the warm-up and without the restarts."""
         clocks = [[float(line) for line in path.read_text().split()] for path in sorted(self.shared.glob("clock-*"))]
-        clocks = [clock[max(result["steps"]["warmup"] if index == 0 else 0, 2) - 1 :] for index, clock in enumerate(clocks)]
+        clocks = [
+            clock[max(result["steps"]["warmup"] if index == 0 else 0, 2) - 1 :] for index, clock in enumerate(clocks)
+        ]
         own = 1 / statistics.mean(end - start for clock in clocks for start, end in itertools.pairwise(clock))
         steady = rate(result, "steps/s")["steady"]
         print(f"{self.id()}: {steady} steps/s, and {own:.4f} by its own clock", flush=True)

@@ -116,11 +116,8 @@ impl Watch {
 
     fn find_workers(&mut self, spool: &Spool) {
         let pids = self.job.pids();
-        let processes = pids.into_iter().filter_map(|pid| Process::read(&self.job, pid));
-        self.processes = processes
-            .filter(|process| !process.is_rays_own())
-            .map(|process| (process.pid, process))
-            .collect();
+        self.processes =
+            pids.into_iter().filter_map(|pid| Some((pid, Process::read(&self.job, pid)?))).collect();
         let (has_framework, has_collectives) =
             (|pid| self.job.maps_any(pid, &FRAMEWORKS), |pid| self.job.has_thread_named(pid, &COLLECTIVES));
         self.workers = workers(&self.processes, has_framework, has_collectives);

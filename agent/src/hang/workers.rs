@@ -78,8 +78,7 @@ impl Process {
         })
     }
 
-    /// Ray's services are never idle, and say nothing of the job.
-    pub fn is_rays_own(&self) -> bool {
+    fn is_rays_own(&self) -> bool {
         let mut opening = self.command.iter().take(3);
         opening.any(|word| {
             word.contains("-packages/ray/")
@@ -90,9 +89,10 @@ impl Process {
 
     fn is_launcher_or_helper(&self) -> bool {
         let mut opening = self.command.iter().take(4).take_while(|word| !word.starts_with("--"));
-        opening.any(|word| {
-            NO_RANKS.contains(&file_name(word)) || HELPERS.iter().any(|helper| word.contains(helper))
-        })
+        self.is_rays_own()
+            || opening.any(|word| {
+                NO_RANKS.contains(&file_name(word)) || HELPERS.iter().any(|helper| word.contains(helper))
+            })
     }
 
     pub fn rank_number(&self) -> Option<u32> {
@@ -194,6 +194,17 @@ mod tests {
             (6, Some(1), "cc1plus kernel.cpp"),
         ];
         assert_eq!(found(&table, &[]), [(3, Some(0)), (6, Some(1))]);
+    }
+
+    #[test]
+    fn rays_services_are_no_ranks() {
+        let table = [
+            (0, None, "python /env/bin/ray start --block"),
+            (1, None, "python -u /env/lib/python3.12/site-packages/ray/_private/log_monitor.py"),
+            (1, None, "python ray::IDLE"),
+            (1, None, "python ray::RayTrainWorker"),
+        ];
+        assert_eq!(found(&table, &[]), [(4, None)]);
     }
 
     #[test]

@@ -24,7 +24,7 @@ pub fn with_our_variables(mut job: Vec<OsString>, helper: &[OsString]) -> Vec<Os
     let is_sshd = |at: &usize| {
         // Behind `tini` or an entry point, only a flag tells a start from a mention.
         let stays = || words.get(at + 1).is_some_and(|flags| flags.starts_with("-D"));
-        words[*at].ends_with("/sshd") && (*at == 0 || (stays() && words[at - 1] != "sshd"))
+        words[*at].ends_with("bin/sshd") && (*at == 0 || (stays() && words[at - 1] != "sshd"))
     };
     let is_script = |at: &usize| {
         let is_shell = |word: &String| word.rsplit('/').next().is_some_and(|name| SHELLS.contains(&name));
@@ -35,18 +35,37 @@ pub fn with_our_variables(mut job: Vec<OsString>, helper: &[OsString]) -> Vec<Os
             && words[..*at].iter().any(is_shell)
     };
     if let Some(at) = (1..words.len()).find(is_script) {
-        let start = Regex::new(r"((?:^|[;&|(\n]|\bthen )\s*(?:exec\s+)?)(/[\w/]*/sshd(?:$|[\s;&|)]))");
         let ours = Vec::from_iter(ours.iter().map(lossy));
-        if let (Ok(start), Ok(ours), Some(script)) =
-            (start, shlex::try_join(ours.iter().map(String::as_str)), job[at].to_str())
-        {
-            let wrap = |found: &regex::Captures<'_>| format!("{}{ours} {}", &found[1], &found[2]);
-            job[at] = start.replace_all(script, wrap).into_owned().into();
+        let ours = shlex::try_join(ours.iter().map(String::as_str)).ok();
+        if let Some((script, ours)) = job[at].to_str().zip(ours) {
+            let mut script = script.to_owned();
+            starts_in(&script)
+                .into_iter()
+                .rev()
+                .for_each(|start| script.insert_str(start, &format!("{ours} ")));
+            job[at] = script.into();
         }
     } else if let Some(at) = (0..words.len()).find(is_sshd) {
         job.splice(at..at, ours);
     }
     job
+}
+
+/// Where a script surely starts sshd. A word in quotes or after a here-document may be meant for another shell.
+fn starts_in(script: &str) -> Vec<usize> {
+    let command = r"(?:^|[;&|]|(?:^|[^\\])\n|\bthen )\s*(?:exec\s+)?(/[\w/]*bin/sshd)(?:$|[\s;&|])";
+    let is_ours_to_read = |start: &usize| {
+        let before = &script[..*start];
+        !before.contains("<<")
+            && ['"', '\''].iter().all(|quote| before.matches(*quote).count().is_multiple_of(2))
+            && before.matches('(').count() <= before.matches(')').count()
+    };
+    let command = Regex::new(command).expect("a valid pattern");
+    command
+        .captures_iter(script)
+        .filter_map(|found| Some(found.get(1)?.start()))
+        .filter(is_ours_to_read)
+        .collect()
 }
 
 /// The `sshd` command. Whatever goes wrong, sshd starts as it would have.
@@ -72,19 +91,19 @@ fn sshd(command: &[OsString], option: Option<&str>) -> Command {
     sshd
 }
 
-/// What sshd says that it would set, as `NAME=VALUE`.
-fn set_variables(command: &[OsString], option: Option<&str>) -> Result<Vec<String>> {
+/// The values that sshd says it would use for a key.
+fn setting(key: &str, command: &[OsString], option: Option<&str>) -> Result<Vec<String>> {
     let told =
         sshd(command, option).arg("-T").stdin(Stdio::null()).output().context("sshd cannot be asked")?;
     ensure!(told.status.success(), "sshd says: {}", String::from_utf8_lossy(&told.stderr).trim());
     let settings = String::from_utf8(told.stdout)?;
     let settings = settings.lines().filter_map(|line| line.split_once(' '));
-    Ok(settings.filter(|(key, _)| key.eq_ignore_ascii_case("setenv")).map(|(_, pair)| pair.into()).collect())
+    Ok(settings.filter(|(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, value)| value.into()).collect())
 }
 
 /// Only the first `SetEnv` counts, so ours must repeat what the job's own has.
 fn option(command: &[OsString]) -> Result<String> {
-    let mut variables = set_variables(command, None)?;
+    let mut variables = setting("SetEnv", command, None)?;
     for name in [EVENTS_VARIABLE, "PYTHONUNBUFFERED"] {
         if let Ok(value) = env::var(name)
             && !variables.iter().any(|pair| pair.split('=').next() == Some(name))
@@ -96,21 +115,24 @@ fn option(command: &[OsString]) -> Result<String> {
     if let Some(meter) = path.split(':').find(|folder| Path::new(folder).join(METER_FILE).exists()) {
         match variables.iter_mut().find(|pair| pair.starts_with("PYTHONPATH=")) {
             Some(own) => own.insert_str("PYTHONPATH=".len(), &format!("{meter}:")),
-            None if sessions_have_a_python_path() => {}
+            None if sessions_have_a_python_path(&setting("AcceptEnv", command, None)?) => {}
             None => variables.push(format!("PYTHONPATH={meter}")),
         }
     }
     let option =
         format!("SetEnv {}", Vec::from_iter(variables.iter().map(|pair| format!("\"{pair}\""))).join(" "));
-    ensure!(set_variables(command, Some(&option))? == variables, "sshd's own SetEnv cannot be kept");
+    ensure!(setting("SetEnv", command, Some(&option))? == variables, "sshd's own SetEnv cannot be kept");
     Ok(option)
 }
 
 /// `SetEnv` would replace it.
-fn sessions_have_a_python_path() -> bool {
+fn sessions_have_a_python_path(accepted: &[String]) -> bool {
+    let may_be_sent =
+        |names: &String| glob::Pattern::new(names).is_ok_and(|names| names.matches("PYTHONPATH"));
     let own = env::home_dir().unwrap_or_default().join(".ssh/environment");
     let files = [Path::new("/etc/environment"), Path::new("/etc/security/pam_env.conf"), &own];
-    files.iter().any(|file| fs::read_to_string(file).is_ok_and(|text| text.contains("PYTHONPATH")))
+    accepted.iter().any(may_be_sent)
+        || files.iter().any(|file| fs::read_to_string(file).is_ok_and(|text| text.contains("PYTHONPATH")))
 }
 
 #[cfg(test)]
@@ -138,7 +160,10 @@ mod tests {
 
     #[test]
     fn a_mention_of_sshd_is_not() {
-        let mentions: [&[&str]; 4] = [
+        let mentions: [&[&str]; 7] = [
+            &["sh", "-c", "mkdir -p \\\n /run/sshd; ldd \\\n /usr/sbin/sshd"],
+            &["sh", "-c", "ssh other 'true; /usr/sbin/sshd -D'"],
+            &["bash", "-c", "programs=(\n/usr/sbin/sshd\n)"],
             &["ls", "/usr/sbin/sshd", "-l"],
             &["sh", "-c", "chmod 755 /run/sshd; /opt/sshd_setup"],
             &["python", "-c", "/usr/sbin/sshd"],

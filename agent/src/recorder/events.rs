@@ -91,11 +91,7 @@ fn path() -> PathBuf {
 
 /// Removes the events file and its folder, in case the supervisor was killed before it could.
 pub fn remove_file() {
-    let path = path();
-    if let Some(folder) = path.parent().filter(|folder| folder.extension().is_some_and(|end| end == "events"))
-    {
-        let _ = std::fs::remove_dir_all(folder);
-    }
+    trainmeter_supervisor::remove_events_file(&path());
 }
 
 fn watch(file: &File) -> Option<Inotify> {

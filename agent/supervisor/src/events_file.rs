@@ -10,7 +10,7 @@ use nix::unistd::geteuid;
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::hash::{BuildHasher, RandomState};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, process};
 
@@ -20,11 +20,24 @@ const MOST_UNREAD_BYTES: u64 = 256 << 20;
 
 pub struct EventsFile {
     made: Option<(PathBuf, File)>,
-    links: Option<PathBuf>,
+    /// With a lock, since a second agent in the container must leave them as they are.
+    links: Option<(PathBuf, File)>,
 }
 
 fn is_open_to_others(folder: &Path) -> bool {
     folder.ancestors().all(|level| fs::metadata(level).is_ok_and(|found| found.mode() & 0o001 != 0))
+}
+
+fn beside_folder(path: &Path) -> PathBuf {
+    path.parent().unwrap_or(path).with_extension("jsonl")
+}
+
+/// Removes an events file with all that was made for it.
+pub fn remove_events_file(path: &Path) {
+    if let Some(folder) = path.parent().filter(|folder| folder.extension().is_some_and(|end| end == "events"))
+    {
+        let _ = (fs::remove_file(beside_folder(path)), fs::remove_dir_all(folder));
+    }
 }
 
 impl EventsFile {
@@ -54,15 +67,19 @@ impl EventsFile {
             }
             Some((path, file))
         });
+        let links = links.and_then(|folder| {
+            let lock = File::options().append(true).create(true).open(folder.join("links.lock")).ok()?;
+            lock.try_lock().is_ok().then_some((folder, lock))
+        });
         Self { made, links }
     }
 
     /// The fixed name of a file of ours, or its own if there can be none.
     fn linked(&self, path: &Path, name: &str) -> PathBuf {
-        let link = self.links.as_ref().map(|folder| folder.join(name)).filter(|link| {
+        let link = self.links.as_ref().map(|(folder, _)| folder.join(name)).filter(|link| {
             // It is that of a container that has been restarted.
             let _ = fs::remove_file(link);
-            std::os::unix::fs::symlink(path, link).is_ok()
+            symlink(path, link).is_ok()
         });
         link.unwrap_or(path.into())
     }
@@ -102,8 +119,17 @@ impl EventsFile {
     }
 
     /// Always something that the job can append to.
-    pub fn path(&self) -> PathBuf {
-        self.linked(self.made.as_ref().map_or(Path::new("/dev/null"), |(path, _)| path), "events.jsonl")
+    pub fn path(&self, is_for_launcher: bool) -> PathBuf {
+        let Some((path, _)) = &self.made else { return "/dev/null".into() };
+        // Another machine lacks our folder, but can make a file beside it. A link would give away root's secret name.
+        if is_for_launcher
+            && self.links.is_none()
+            && !geteuid().is_root()
+            && symlink(path, beside_folder(path)).is_ok()
+        {
+            return beside_folder(path);
+        }
+        self.linked(path, "events.jsonl")
     }
 
     pub fn file(&self) -> Option<&File> {
@@ -114,7 +140,7 @@ impl EventsFile {
 impl Drop for EventsFile {
     fn drop(&mut self) {
         if let Some((path, _)) = &self.made {
-            let _ = path.parent().map(fs::remove_dir_all);
+            remove_events_file(path);
         }
     }
 }

@@ -20,6 +20,7 @@ mod temp;
 
 pub use code_pages::release_startup_code;
 pub use command::detach;
+pub use events_file::remove_events_file;
 pub use helper::{EVENTS_FD, NOT_STORED};
 pub use lifeline::RUNNING_FILE;
 pub use memory::open_memory;
@@ -57,6 +58,8 @@ pub struct JobSpec {
     /// Where the job is to find the events file and the Python files, by fixed names. Launchers pass their own
     /// variables on to other machines, where those paths must hold too.
     pub links: Option<PathBuf>,
+    /// Whether the job may pass its variables to machines that have no agent.
+    pub is_launcher: bool,
     /// The helper's argv. It reads [`feed`] frames on stdin and finds the
     /// events file open as [`EVENTS_FD`].
     pub helper: Vec<OsString>,
@@ -123,7 +126,7 @@ pub fn supervise(mut plan: JobSpec) -> u8 {
     let (relays, outputs) = Relays::start(&queue);
 
     let started_ns = monotonic_ns();
-    let job = job::spawn(&plan, &events.path(), outputs, signals.restorer());
+    let job = job::spawn(&plan, &events.path(plan.is_launcher), outputs, signals.restorer());
     if let Some(error) = job.as_ref().err().filter(|error| job::lacked_room(error)) {
         drop(events);
         return run_bare(&plan, &format!("there is no room for an agent ({error})"), signals.restorer());

@@ -259,7 +259,7 @@ impl Phases {
                 return (is_repeated || has_stepped).then(|| (FactKind::Restart, String::new()));
             }
             Lightning => rank.bars.is_lightning = true,
-            Checkpoint | RayJobFailed | RayJobSucceeded | Unspecified => {}
+            Checkpoint | RanksFailed | RanksStopping | RayJobFailed | RayJobSucceeded | Unspecified => {}
         }
         None
     }

@@ -2,7 +2,8 @@
 //!
 //! A step that is repeated counts once. A lower step is a rank that lags or a
 //! restart, and only what follows tells which: after a restart the lower steps
-//! go on while the higher ones stop.
+//! go on while the higher ones stop. A job that resumes at or near its last step
+//! is known by the trouble and the silence before.
 
 use serde::{Deserialize, Serialize};
 use trainmeter_proto::Step;
@@ -11,6 +12,16 @@ const LINES_THAT_PROVE_A_RESTART: usize = 4;
 /// No rank lags so far by the lines' own timestamps.
 const SILENCE_THAT_PROVES_A_RESTART_S: f64 = 120.0;
 const MOST_LAGGERS: usize = 64;
+const SHORTEST_RESTART_S: f64 = 1.0;
+/// The last lines of ranks that have died may come after the news of it.
+const LINES_THAT_OUTLIVE_TROUBLE: u32 = 3;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Trouble {
+    /// The job may have survived it, as it may an error or a change of its processes.
+    Sign,
+    RanksFailed,
+}
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Begins {
@@ -36,6 +47,12 @@ pub struct CountedStep {
 impl CountedStep {
     fn place(&self) -> (Option<i64>, i64) {
         (self.step.epoch, self.step.step)
+    }
+
+    fn seconds_after(&self, other: &Self) -> Option<f64> {
+        let (own_s, others_s) =
+            self.step.unix_time_s.zip(other.step.unix_time_s).or(self.arrived_s.zip(other.arrived_s))?;
+        Some(own_s - others_s)
     }
 
     fn is_later_than(&self, other: &Self) -> bool {
@@ -88,6 +105,9 @@ pub struct Counter {
     begins_phase: bool,
     /// The last distance between two lines.
     stride: i64,
+    stride_s: f64,
+    /// With the number of steps' lines that have come since.
+    trouble: Option<(Trouble, u32)>,
     /// Rising steps below `newest` that have come since it did.
     rewound: Vec<CountedStep>,
     /// Where ranks that are known to lag have got to.
@@ -95,9 +115,31 @@ pub struct Counter {
 }
 
 impl Counter {
+    pub fn note(&mut self, trouble: Trouble) {
+        self.trouble = Some((self.trouble.map_or(trouble, |(known, _)| known.max(trouble)), 0));
+    }
+
+    /// Whether the line is the first of a restart. If that is not sure, the wait for it counts as a pause.
+    fn ends_trouble(&mut self, line: &mut CountedStep) -> bool {
+        // A bar has a clock of its own, which a restart sets back.
+        let newest = self.newest.as_ref().filter(|_| line.step.elapsed_s.is_none());
+        let Some((newest, (trouble, lines))) = newest.zip(self.trouble) else { return false };
+        if line.seconds_after(newest) <= Some(SHORTEST_RESTART_S.max(2.0 * self.stride_s)) {
+            // Where lines are rare, a restart may hide in the usual wait for one.
+            line.step.after_pause |= trouble == Trouble::RanksFailed && lines == 0;
+            let lines = lines + u32::from(line.place() > newest.place());
+            self.trouble = (lines <= LINES_THAT_OUTLIVE_TROUBLE).then_some((trouble, lines));
+            return false;
+        }
+        let is_restart = trouble == Trouble::RanksFailed || line.place() < newest.place();
+        line.step.after_pause |= !is_restart;
+        self.trouble.take_if(|_| line.place() != newest.place());
+        is_restart
+    }
+
     pub fn push(&mut self, step: Step, arrived_s: Option<f64>, emit: &mut impl FnMut(CountedStep)) {
         let mut line = CountedStep { count: step.step, step, arrived_s, begins: Begins::Attempt };
-        if std::mem::take(&mut self.begins_again) {
+        if std::mem::take(&mut self.begins_again) || self.ends_trouble(&mut line) {
             self.restart(&line.step, emit);
         }
         let Some(newest) = &mut self.newest else {
@@ -134,6 +176,7 @@ impl Counter {
         } else {
             self.stride = now.step.saturating_sub(before.step).min(1 << 40);
         }
+        self.stride_s = line.seconds_after(newest).unwrap_or(0.0);
         line.count = self.offset.saturating_add(now.step);
         line.begins = if starts_over { Begins::Epoch } else { Begins::Nothing };
         if let Some(lagger) = self.rewound.pop() {
@@ -221,6 +264,26 @@ mod tests {
     #[test]
     fn steps_that_go_back_and_go_on_are_a_restart() {
         assert_eq!(plain(&[7, 8, 9, 3, 3, 4, 5, 6, 7]), [-7, 8, 9, -3, 4, 5, 6, 7]);
+    }
+
+    #[test]
+    fn a_silence_after_trouble_is_a_restart_or_at_least_a_pause() {
+        // After step 9, the job goes on from a step, so many seconds later.
+        let next = |trouble, step, silence_s| {
+            let (mut counter, mut lines) = (Counter::default(), Vec::new());
+            for (step, at_s) in [(8, 8.0), (9, 9.0), (step, 9.0 + silence_s), (step + 1, 10.0 + silence_s)] {
+                counter.push(Step { step, ..Step::default() }, Some(at_s), &mut |line| lines.push(line));
+                if at_s == 9.0 {
+                    counter.note(trouble);
+                }
+            }
+            (lines[2].count, lines[2].begins == Begins::Attempt, lines[2].step.after_pause)
+        };
+        assert_eq!(next(Trouble::RanksFailed, 10, 30.0), (10, true, false));
+        assert_eq!(next(Trouble::Sign, 8, 30.0), (8, true, false));
+        assert_eq!(next(Trouble::Sign, 10, 30.0), (10, false, true));
+        assert_eq!(next(Trouble::RanksFailed, 10, 1.0), (10, false, true));
+        assert_eq!(next(Trouble::Sign, 10, 1.0), (10, false, false));
     }
 
     #[test]

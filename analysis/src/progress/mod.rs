@@ -35,6 +35,7 @@ pub use statistics::median;
 
 use crate::attempt::Attempt;
 use crate::phases::{Phases, TakenFor};
+use counter::Trouble;
 use divergence::LossWatcher;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -43,7 +44,7 @@ use track::Track;
 use trainmeter_model::{RowData, RowSink, StepRow};
 use trainmeter_proto::fact::Value;
 use trainmeter_proto::{Collective, Declared, Fact, FactKind, Reported, Scope, Step, Unit};
-use trainmeter_proto::{Draw, Marker};
+use trainmeter_proto::{Draw, Marker, MarkerKind};
 
 /// Ranks repeat each other, so only the first few tracks of a source need detail.
 const DETAILED_TRACKS: usize = 8;
@@ -115,6 +116,8 @@ pub struct Progress {
     fact_watchers: BTreeMap<usize, LossWatcher>,
     /// By attempt.
     last_steps: BTreeMap<usize, i64>,
+    /// By attempt, the rank that was heard of first, and its latest process.
+    first_ranks: BTreeMap<usize, (u32, u32)>,
 }
 
 fn emit(row: &StepRow, at_s: Option<f64>, attempt: &Attempt, sink: &mut RowSink<'_>) {
@@ -150,6 +153,12 @@ impl Progress {
     }
 
     pub fn marker(&mut self, marker: Marker, attempt: usize) {
+        match marker.kind() {
+            MarkerKind::RanksFailed => self.note(Trouble::RanksFailed, attempt),
+            // They may yet save, and report a last step.
+            MarkerKind::RanksStopping => self.note(Trouble::Sign, attempt),
+            _ => {}
+        }
         if let Some((kind, series)) = self.phases.marker(attempt, &marker) {
             self.fact(
                 Fact {
@@ -235,8 +244,21 @@ impl Progress {
         }
     }
 
+    fn note(&mut self, trouble: Trouble, attempt: usize) {
+        self.tracks.iter_mut().filter(|track| track.attempt == attempt).for_each(|track| track.note(trouble));
+    }
+
+    /// A pod whose sshd starts the ranks sees nothing else of its launcher's restart.
+    pub fn rank(&mut self, rank: u32, pid: u32, attempt: usize) {
+        let first = self.first_ranks.entry(attempt).or_insert((rank, pid));
+        if first.0 == rank && std::mem::replace(&mut first.1, pid) != pid {
+            self.note(Trouble::Sign, attempt);
+        }
+    }
+
     pub fn crash(&mut self, text: &str, attempt: usize) {
         self.phases.crash(attempt);
+        self.note(Trouble::Sign, attempt);
         self.crashes
             .entry(attempt)
             .and_modify(|known| known.follow_with(text))

@@ -1,7 +1,7 @@
 //! One counter of one rank in one attempt.
 
 use super::StepRow;
-use super::counter::{Begins, CountedStep, Counter};
+use super::counter::{Begins, CountedStep, Counter, Trouble};
 use super::divergence::LossWatcher;
 use super::interval::{Interval, STEPS, Slot};
 use super::timeline::{SHORTEST_ARRIVAL_SPAN_S, Timeline};
@@ -158,6 +158,10 @@ impl Track {
 
     pub fn begin_again(&mut self) {
         self.counter.begins_again = true;
+    }
+
+    pub fn note(&mut self, trouble: Trouble) {
+        self.counter.note(trouble);
     }
 
     pub fn flush(&mut self, emit: &mut EmitRow<'_>) {

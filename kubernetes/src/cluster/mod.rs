@@ -25,8 +25,10 @@ use std::time::Duration;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// Creating an object can wait for several webhooks.
 const USER_TIMEOUT: Duration = Duration::from_secs(60);
-/// Short, since a job can be scaled and a node can be added.
+/// Short, since a job can be scaled.
 const OWNER_LIFETIME: Duration = Duration::from_secs(5);
+/// Less than a new node takes to start its first pod.
+const NODES_LIFETIME: Duration = Duration::from_secs(15);
 const KINDS_LIFETIME: Duration = Duration::from_secs(3600);
 /// Half of what a cluster keeps an Event for.
 const EVENT_LIFETIME: Duration = Duration::from_secs(1800);
@@ -38,7 +40,7 @@ pub struct Cluster {
     timeout: Duration,
     owners: Cache<Option<Arc<Value>>>,
     /// By label selector, the nodes of other architectures.
-    foreign_nodes: Cache<Arc<Value>>,
+    foreign_nodes: Cache<Arc<[Value]>>,
     /// What each API group serves.
     kinds: Cache<Value>,
     /// The Events that have lately been raised.
@@ -93,7 +95,7 @@ impl Cluster {
             client,
             timeout,
             owners: Cache::new(OWNER_LIFETIME),
-            foreign_nodes: Cache::new(OWNER_LIFETIME),
+            foreign_nodes: Cache::new(NODES_LIFETIME),
             kinds: Cache::new(KINDS_LIFETIME),
             events: Cache::new(EVENT_LIFETIME),
         }))

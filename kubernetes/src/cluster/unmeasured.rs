@@ -50,7 +50,9 @@ impl Cluster {
         }
         // Earlier versions gave their pods no label.
         pods.retain(|pod| {
-            ["Pending", "Running"].contains(&pod["status"]["phase"].text()) && !inject::is_injected(pod)
+            ["Pending", "Running"].contains(&pod["status"]["phase"].text())
+                && !inject::is_injected(pod)
+                && !crate::kinds::is_a_chore(pod)
         });
         Ok(pods)
     }

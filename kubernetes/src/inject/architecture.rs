@@ -12,6 +12,10 @@ pub const USUAL: [&str; 2] = ["amd64", "arm64"];
 /// In the names of GPUs and of instance types that come with NVIDIA's arm64 processors.
 const GRACE_NAMES: [&str; 4] = ["gh200", "gb200", "gb300", "a4x-"];
 
+/// In the keys of those that a new node has, and of the one for which a toleration may yet be added.
+const PASSING_TAINTS: [&str; 6] =
+    ["node.kubernetes.io/", "uninitialized", "not-ready", "unregistered", "startup", "nvidia.com/"];
+
 #[derive(Debug, thiserror::Error)]
 #[error(
     "it may run on {wanted}, and the agent's image is known only for {served}; build the images for both and name them \
@@ -106,19 +110,18 @@ pub fn may_run_on(pod: &Value, node: &Value) -> bool {
                 && ["", effect].contains(&own["effect"].text())
                 && (own["operator"] == "Exists" || own["value"].text() == taint["value"].text())
         };
-        // Kubernetes' own taints pass, and a toleration for the GPUs' one may yet be added.
-        let is_lasting = !key.starts_with("node.") && key != "nvidia.com/gpu";
+        let is_lasting = !PASSING_TAINTS.iter().any(|word| key.contains(word));
         is_lasting && effect != "PreferNoSchedule" && !spec["tolerations"].items().iter().any(tolerates)
     };
     let mut asked = spec["containers"].items().iter().filter_map(super::gpus_of);
     let needs_gpus = asked.any(|amount| trainmeter_proto::json::number(amount) != Some(0.0));
-    let mut capacity = node["status"]["capacity"].as_object().into_iter().flatten();
+    // A new node has its labels and taints before it offers its GPUs.
+    let signs = [&node["status"]["capacity"], &node["metadata"]["labels"], &node["spec"]["taints"]];
+    let has_gpus = || signs.iter().any(|sign| sign.to_string().contains("nvidia"));
     let label = |key: &str| {
         Some(if key == "metadata.name" { Some(name) } else { node["metadata"]["labels"][key].as_str() })
     };
-    selects(pod, label)
-        && !node["spec"]["taints"].items().iter().any(repels)
-        && (!needs_gpus || capacity.any(|(resource, _)| resource.starts_with("nvidia.com/")))
+    selects(pod, label) && !node["spec"]["taints"].items().iter().any(repels) && (!needs_gpus || has_gpus())
 }
 
 #[cfg(test)]

@@ -135,7 +135,6 @@ pub fn patch(
     }
     let (annotations, (index, container)) = (Annotations::of(pod)?, target(pod, place.kind)?);
     check_room(pod, container)?;
-    architecture::check_wishes(pod, &settings.architectures)?;
     let has_sidecar = annotations.sidecar.unwrap_or(settings.sidecar);
     let is_kubebench = annotations.kubebench || container.to_string().contains("KUBEBENCH_");
     let mut pod = Injection { patch: &mut patch, pod, container, index: index.to_string(), settings };

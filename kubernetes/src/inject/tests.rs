@@ -451,3 +451,38 @@ fn pods_of_an_unknown_owner_join_only_if_they_meet_or_are_one_gang() {
         [None, None, None]
     );
 }
+
+#[test]
+fn a_volcano_task_with_a_topology_policy_gets_whole_cpus() {
+    let task = |policy: &str| {
+        let container = json!({"name": "main", "command": ["x"], "resources": {"limits": {"cpu": 4}}});
+        json!({"name": policy, "replicas": 1, "topologyPolicy": policy, "template": {"spec": {"containers": [container]}}})
+    };
+    let spec = json!({"tasks": [task("restricted"), task("none")]});
+    let mut documents = [json!({"apiVersion": "batch.volcano.sh/v1alpha1", "kind": "Job", "spec": spec})];
+    for target in manifests::targets(&documents).unwrap() {
+        target.inject(&mut documents, &settings(), None).unwrap();
+    }
+    let cpu = |task: usize| {
+        &documents[0]["spec"]["tasks"][task]["template"]["spec"]["initContainers"][0]["resources"]["limits"]["cpu"]
+    };
+    assert_eq!([cpu(0), cpu(1)], ["1", "200m"]);
+}
+
+#[test]
+fn a_runtime_or_a_ray_service_is_left_to_the_webhook() {
+    for (version, kind) in [("ray.io/v1", "RayService"), ("trainer.kubeflow.org/v1alpha1", "TrainingRuntime")]
+    {
+        let object = |gpus: u32| {
+            let container =
+                json!({"image": "x", "command": ["x"], "resources": {"limits": {"nvidia.com/gpu": gpus}}});
+            [
+                json!({"apiVersion": version, "kind": kind, "spec": {"template": {"spec": {"containers": [container]}}}}),
+            ]
+        };
+        assert!(
+            manifests::targets(&object(1)).is_err_and(|error| error.to_string().contains("only the webhook"))
+        );
+        assert!(manifests::targets(&object(0)).unwrap().is_empty());
+    }
+}

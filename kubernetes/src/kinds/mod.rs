@@ -5,7 +5,7 @@ mod kind;
 
 pub use kind::{Kind, Lead, Template};
 pub use pod::gang;
-pub use ray_job::driver_logs;
+pub use ray_job::{driver_logs, is_a_chore};
 pub use {job::KIND as JOB, mpi_job::KIND as MPI_JOB, pod::KIND as POD, ray_job::KIND as RAY_JOB};
 
 use crate::Json;

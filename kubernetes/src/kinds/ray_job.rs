@@ -52,3 +52,8 @@ fn templates(job: &Value) -> Vec<Template> {
 pub fn driver_logs(job: &Value, role: &str) -> Option<&'static str> {
     (job["kind"] == "RayJob" && role == "head").then_some("/tmp/ray/session_latest/logs/job-driver-*.log")
 }
+
+/// KubeRay copies the head's labels to the pod that empties Redis afterwards.
+pub fn is_a_chore(pod: &Value) -> bool {
+    label(pod, "ray.io/node-type") == Some("redis-cleanup")
+}

@@ -4,9 +4,10 @@ use super::{LaunchFlags, Site};
 use crate::cluster::Rejection;
 use crate::file::{self, File};
 use crate::inject::{self, InjectSettings, Token, architecture};
-use crate::manifests;
 use crate::plan::{Object, Plan};
-use anyhow::{Context, Result};
+use crate::{INJECT_LABEL, manifests};
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
 use std::collections::HashMap;
 use trainmeter_agent::delivery::CollectorCredentials;
 use trainmeter_agent::user;
@@ -49,6 +50,41 @@ fn settings(
     Ok(settings)
 }
 
+/// The webhook knows its image and may list nodes, which most users may not. So it is asked with a trial pod.
+async fn check_architecture(
+    template: &Value,
+    settings: &InjectSettings,
+    flags: &LaunchFlags,
+    site: Option<&Site>,
+) -> Result<()> {
+    let is_charts_image = flags.agent_image.is_none() && flags.architectures.is_empty();
+    if let Some(site) =
+        site.filter(|site| is_charts_image && site.chart.as_ref().is_some_and(|chart| chart.has_webhook))
+    {
+        let metadata = json!({
+            "generateName": "trainmeter-",
+            "namespace": site.namespace,
+            "labels": {INJECT_LABEL: "true"},
+            "annotations": {"trainmeter.dev/entrypoint": "true"},
+        });
+        let trial =
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]});
+        if let Ok(Ok((_, pod))) = site.cluster.make(&trial, true).await
+            && let Some(status) = pod["metadata"]["annotations"][inject::STATUS].as_str()
+        {
+            ensure!(inject::is_injected(&pod), "{status}");
+            return Ok(());
+        }
+    }
+    architecture::check_wishes(template, &settings.architectures)?;
+    match site {
+        Some(site) => {
+            Ok(site.cluster.check_architecture(template, &settings.architectures).await.unwrap_or(Ok(()))?)
+        }
+        None => Ok(()),
+    }
+}
+
 /// Puts the plan's objects in their namespace, and adds the agent. What cannot be injected here is left to the webhook.
 pub async fn prepare(
     plan: &mut Plan,
@@ -74,21 +110,13 @@ pub async fn prepare(
         }
         let documents = std::slice::from_mut(&mut object.manifest);
         for target in manifests::targets(documents)? {
-            let mut served = architecture::check_wishes(&target.template, &settings.architectures);
-            if let Some(site) = site.filter(|_| served.is_ok()) {
-                // Most users may not list nodes.
-                served = site
-                    .cluster
-                    .check_architecture(&target.template, &settings.architectures)
-                    .await
-                    .unwrap_or(Ok(()));
-            }
-            // The webhook knows what its image is built for.
-            if served.is_err() && has_webhook {
+            if let Err(error) = check_architecture(&target.template, &settings, flags, site).await {
+                if site.is_some() {
+                    return Err(error.context(target.title));
+                }
                 target.label_for_webhook(documents);
                 continue;
             }
-            served.with_context(|| target.title.clone())?;
             let Some(image) = inject::image_to_look_up(&target.template, target.place.kind)? else {
                 target.inject(documents, &settings, None).with_context(|| target.title.clone())?;
                 continue;

@@ -33,7 +33,8 @@ const TRIALS: [(&str, &str, &str, Spec); 13] = [
         "PyTorchJob",
         KUBEFLOW,
         "PyTorchJob",
-        |maker| json!({"pytorchReplicaSpecs": maker.led_by("Master", "pytorch")}),
+        // With a master, a worker would wait for its name, which is gone again in seconds.
+        |maker| json!({"pytorchReplicaSpecs": {"Worker": maker.replicas(2, "pytorch", false)}}),
     ),
     ("TFJob", KUBEFLOW, "TFJob", |maker| json!({"tfReplicaSpecs": maker.led_by("Chief", "tensorflow")})),
     (
@@ -152,7 +153,7 @@ impl Maker<'_> {
     fn runtime(&self) -> Value {
         let labels = json!({"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"});
         let job = json!({"metadata": {"labels": labels}, "spec": {"template": self.template("node", false)}});
-        json!({"mlPolicy": {"numNodes": 2}, "template": {"spec": {"replicatedJobs": [{"name": "node", "template": job}]}}})
+        json!({"mlPolicy": {"numNodes": 2}, "template": {"spec": {"replicatedJobs": [{"name": "node", "replicas": 1, "template": job}]}}})
     }
 
     /// The operator writes these pods' commands.

@@ -78,12 +78,17 @@ pub async fn try_each_kind(
 
 async fn run(submission: &Submission<'_>, trial: &Trial, timeout: Duration) -> Result<String> {
     let mut created_objects = CreatedObjects::default();
-    let outcome = match submission.create(&mut trial.job.clone(), &mut created_objects).await {
-        Ok(()) => {
-            submission.unless_interrupted(follow(submission, trial, &mut created_objects, timeout)).await
+    let mut job = trial.job.clone();
+    let outcome = async {
+        // A TrainJob is refused until its operator has seen its runtime.
+        for runtime in Vec::from_iter(job.objects.extract_if(.., |object| !object.decides)) {
+            submission.create_shared(&[runtime], &mut created_objects).await?;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
-        Err(error) => Err(error),
+        submission.create(&mut job, &mut created_objects).await?;
+        submission.unless_interrupted(follow(submission, trial, &mut created_objects, timeout)).await
     };
+    let outcome = outcome.await;
     submission.remove(&created_objects).await;
     outcome
 }
@@ -95,17 +100,21 @@ async fn follow(
     timeout: Duration,
 ) -> Result<String> {
     let (began, job, results) = (Instant::now(), &trial.job, &submission.site.results);
+    let mut has_failed = false;
     loop {
-        let (state, pods) = submission.observe(job, created_objects).await?;
-        submission.report_crashes(job, &pods, created_objects).await;
-        let mut runs = Vec::new();
-        for run in results.list_named(Some(&job.tag)).await?.runs.iter().filter(|run| run.name == job.tag) {
-            runs.extend(results.look_up(&run.id).await?);
-        }
-        match judge(trial, &state, &runs) {
-            Err(_) if began.elapsed() < timeout && !matches!(state, JobState::Failed(_)) => {
-                tokio::time::sleep(POLL_INTERVAL).await
+        let verdict = async {
+            let (state, pods) = submission.observe(job, created_objects).await?;
+            submission.report_crashes(job, &pods, created_objects).await;
+            has_failed = matches!(state, JobState::Failed(_));
+            let mut runs = Vec::new();
+            for run in results.list_named(Some(&job.tag)).await?.runs.iter().filter(|run| run.name == job.tag)
+            {
+                runs.extend(results.look_up(&run.id).await?);
             }
+            judge(trial, &state, &runs)
+        };
+        match verdict.await {
+            Err(_) if began.elapsed() < timeout && !has_failed => tokio::time::sleep(POLL_INTERVAL).await,
             verdict => return verdict,
         }
     }

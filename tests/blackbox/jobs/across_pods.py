@@ -17,14 +17,14 @@ def read_next_shard():
     time.sleep(3600)
 
 
-def join():
+def join(first):
     import torch.distributed as distributed
 
     if "OMPI_COMM_WORLD_RANK" in os.environ:
         place = {
             key: int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for key, name in [("rank", "RANK"), ("world_size", "SIZE")]
         }
-        distributed.init_process_group("gloo", f"file://{os.getcwd()}/rendezvous", **place)
+        distributed.init_process_group("gloo", f"file://{os.getcwd()}/rendezvous-{first}", **place)
     elif not distributed.is_initialized():
         distributed.init_process_group("gloo")
     return distributed.get_rank(), distributed.get_world_size()
@@ -36,10 +36,11 @@ def train(options):
     os.chdir(options["folder"])
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
     torch.set_num_threads(1)
-    (rank, size), words, checkpoint = join(), options["words"], Path("checkpoint")
+    words, checkpoint, clock = options["words"], Path("checkpoint"), Path(f"clock-{time.time_ns()}")
+    first = int(checkpoint.read_text()) + 1 if checkpoint.exists() else 1
+    rank, size = join(first)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    first, clock = int(checkpoint.read_text()) + 1 if checkpoint.exists() else 1, Path(f"clock-{time.time_ns()}")
     Path(f"environment-{rank}").write_text(json.dumps(dict(os.environ)))
     batches = torch.utils.data.DataLoader(torch.ones(BATCH * options["steps"], 8), BATCH)
     for step, batch in zip(range(first, options["steps"] + 1), batches, strict=False):
