@@ -225,7 +225,9 @@ class DryRun(Case):
         for name, count in [("pytorch-ddp", 17), ("mpijob", 1), ("nccl-tests", 1)]:
             made = self.manifests("submit", "-f", ROOT / f"examples/{name}.yaml")
             self.assertEqual(len(made), count)
-            self.assertTrue(all("trainmeter-ship" in json.dumps(one) for one in made if one["kind"].endswith("Job")))
+            for job in (one for one in made if one["kind"].endswith("Job")):
+                added = [name in json.dumps(job) for name in ("trainmeter-install", "trainmeter-ship")]
+                self.assertEqual(added, [True, job["kind"] == "Job"])
 
     @readers
     def test_the_schema_accepts_the_examples_and_refuses_a_slip(self):
