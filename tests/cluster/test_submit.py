@@ -190,17 +190,17 @@ class Submit(OnCluster):
         newer, unknown = (
             job("a", template("true"), frobnicate=1),
             manifest(
-                "PyTorchJob",
+                "XGBoostJob",
                 "b",
                 "kubeflow.org/v1",
-                spec={"pytorchReplicaSpecs": {"Master": {"template": template("true")}}},
+                spec={"xgbReplicaSpecs": {"Master": {"template": template("true")}}},
             ),
         )
         said = self.failure(manifest("ConfigMap", "first"), newer, unknown)
         line = (self.folder / "file.yaml").read_text().split("frobnicate")[0].count("\n") + 1
         self.assertRegex(
             said,
-            rf"file.yaml:{line}: the cluster knows no `spec.frobnicate`\nfile.yaml:\d+: the cluster has no PyTorchJob",
+            rf"file.yaml:{line}: the cluster knows no `spec.frobnicate`\nfile.yaml:\d+: the cluster has no XGBoostJob",
         )
 
     def test_the_timeout_starts_when_the_job_is_admitted(self):
