@@ -14,6 +14,7 @@ use trainmeter_model::{RunResult, Status};
 use trainmeter_render::report;
 
 const MOST_ROUNDS: usize = 8;
+const GPUS_OF_A_WIDE_RUN: usize = 2048;
 /// When a small run has ended, less than this is not worth a pack.
 const LEAST_LAST_PACK_BYTES: u64 = 256 << 10;
 
@@ -111,10 +112,15 @@ impl Derivation {
         }
 
         let is_worker = matches!(self.writes, Writes::All(_));
+        // A wide run's result and its seal each take tens of megabytes, so they do not overlap.
+        let is_wide = self.folded.fold.gpu_count() >= GPUS_OF_A_WIDE_RUN;
+        if is_worker && is_wide && self.unsealed.records > 0 && self.outline(now).has_ended {
+            self.seal_if_ours().await?;
+        }
         let mut last_rows = if is_worker { Tables::new(id) } else { self.unsealed.tables.clone() };
         let Run { result, details, files, .. } = self.run(now, &mut |row| last_rows.push(&row)).await?;
         let (has_ended, result) = (result.status != Status::Running, Arc::new(result));
-        // A large run's result need not wait for its last seal.
+        // Any other large run's result need not wait for its last seal.
         if is_worker || !has_ended {
             folder.remove_manifest().await?;
             store.put_json(&format!("{id}/{}", folder.result_path()), &result).await?;
