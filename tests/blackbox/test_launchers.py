@@ -93,6 +93,8 @@ class OtherMachines(Case):
         elsewhere = """unshare -rm sh -c 'mount -t tmpfs other "$TMPDIR" && exec "$@"' sh"""
         (self.folder / "srun").write_text(f'#!/bin/sh\n"$@" && {elsewhere} "$@"\n')
         (self.folder / "srun").chmod(0o755)
-        as_user = ["unshare", "--map-user=1000", "--map-group=1000"]
-        self.call(*as_user, TRAINMETER, "run", "--run-id", "it", "--", "./srun", *stepping(10))
-        self.assertEqual((self.result()["steps"]["observed"], list((self.folder / "tmp").iterdir())), (10, []))
+        for user in ("1000", "0"):
+            as_user = ["unshare", f"--map-user={user}", f"--map-group={user}"]
+            self.call(*as_user, TRAINMETER, "run", "--run-id", f"of-{user}", "--", "./srun", *stepping(10))
+            steps = self.result(f"of-{user}")["steps"]["observed"]
+            self.assertEqual((steps, list((self.folder / "tmp").iterdir())), (10, []))

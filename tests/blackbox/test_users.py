@@ -68,6 +68,10 @@ class Users(Case):
         script = """echo '{"step": 1}' >> "$TRAINMETER_EVENTS" """
         job = ["setpriv", "--reuid=4201", "--regid=4201", "--clear-groups", "sh", "-c", script]
         self.assertEqual(self.measure(job)["steps"]["observed"], 1)
+        (self.folder / "srun").write_text('#!/bin/sh\nexec "$@"\n')
+        (self.folder / "srun").chmod(0o755)
+        self.trainmeter("run", "--run-id", "launched", "--", "./srun", *job)
+        self.assertEqual(self.result("launched")["steps"]["observed"], 1)
 
 
 class Modes(Case):

@@ -121,12 +121,9 @@ impl EventsFile {
     /// Always something that the job can append to.
     pub fn path(&self, is_for_launcher: bool) -> PathBuf {
         let Some((path, _)) = &self.made else { return "/dev/null".into() };
-        // Another machine lacks our folder, but can make a file beside it. A link would give away root's secret name.
-        if is_for_launcher
-            && self.links.is_none()
-            && !geteuid().is_root()
-            && symlink(path, beside_folder(path)).is_ok()
-        {
+        // Another machine lacks our folder, but can make a file beside it. For root the link tells the file's name,
+        // so that other users can append too. A link that only root could follow would fail a rank that drops root.
+        if is_for_launcher && self.links.is_none() && symlink(path, beside_folder(path)).is_ok() {
             return beside_folder(path);
         }
         self.linked(path, "events.jsonl")
