@@ -155,21 +155,16 @@ impl Webhook {
             }
         };
         let settings = (self.settings)()?;
-        let (image, ()) = tokio::try_join!(image, self.check_architecture(pod, &settings.architectures))?;
-        inject::patch(pod, place, &settings, image.as_ref())
-    }
-
-    async fn check_architecture(&self, pod: &Value, served: &[String]) -> Result<()> {
-        architecture::check_wishes(pod, served)?;
-        let Some(cluster) = &self.cluster else { return Ok(()) };
-        let checked = timeout(IMAGE_DEADLINE, cluster.check_architecture(pod, served)).await;
-        match checked.context("the API server does not answer").flatten() {
-            Ok(checked) => Ok(checked?),
-            Err(_) if architecture::USUAL.iter().all(|usual| served.iter().any(|one| one == usual)) => Ok(()),
-            Err(error) => {
-                Err(error.context("the nodes cannot be listed, so the pod's architecture is not known"))
+        let pinned = async {
+            match &self.cluster {
+                Some(cluster) => cluster.architecture_for(pod, &settings.architectures).await,
+                None => Ok(architecture::check_wishes(pod, &settings.architectures).map(|()| None)?),
             }
-        }
+        };
+        let (image, pinned) = tokio::try_join!(image, pinned)?;
+        let mut patch = inject::patch(pod, place, &settings, image.as_ref())?;
+        architecture::pin(&mut patch, pinned.as_deref());
+        Ok(patch)
     }
 
     /// On the pod's owner, since the pod itself has no UID yet and often no name.

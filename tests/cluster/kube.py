@@ -109,7 +109,9 @@ def install():
     for tar in (DISK / "images").glob("*.tar"):
         run("ctr --namespace k8s.io images import", tar)
     load_image(IMAGE, shell_image("job"), Env=["PATH=/bin"])
-    gpus = [{"op": "add", "path": "/status/capacity/nvidia.com~1gpu", "value": "64"}]
+    gpus = [
+        {"op": "add", "path": f"/status/capacity/nvidia.com~1{name}", "value": "64"} for name in ("gpu", "mig-1g.10gb")
+    ]
     kubectl("patch node node --subresource status --type json -p", json.dumps(gpus))
     define_kind("MPIJob", "kubeflow.org", "v2beta1")
     for kind, group in [

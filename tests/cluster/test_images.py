@@ -121,13 +121,12 @@ class Architectures(OnCluster):
     # Other tests' pods could be taken for ones that may run on its node.
     is_disruptive = True
 
-    def submitted_by_an_editor(self):
+    def submitted_by_an_editor(self, *flags):
         """Who may not list nodes."""
-        self.kubectl("create rolebinding alice --clusterrole edit --user alice")
         config = json.loads(Path(self.env["KUBECONFIG"]).read_text())
         config["users"][0]["user"] |= {"as": "alice", "as-groups": ["system:authenticated"]}
         (self.folder / "kubeconfig").write_text(json.dumps(config))
-        submit = ["submit", "-n", self.namespace, "-f", "-"]
+        submit = ["submit", "-n", self.namespace, "-f", "-", *flags]
         file = json.dumps(pod("it", "true")).encode()
         return self.trainmeter(*submit, input=file, env={"KUBECONFIG": "kubeconfig"}, code=1).stderr.decode()
 
@@ -142,6 +141,13 @@ class Architectures(OnCluster):
             return made["metadata"]["annotations"]["trainmeter.dev/status"]
 
         self.assertRegex(status(nodeSelector={"kubernetes.io/arch": "arm64"}), "not injected: it may run on arm64")
+        # A pool that is scaled to zero may be of any architecture.
+        self.assertRegex(status(nodeSelector={"pool": "empty"}), "not injected: it may run on a new node")
+        self.assertEqual(status(nodeSelector={"pool": "empty", "kubernetes.io/arch": "amd64"}), "injected")
+        made = json.loads(self.kubectl("create --dry-run=server -o json -f -", input=json.dumps(pod("trial", "true"))))
+        self.assertEqual(made["spec"]["nodeSelector"], {"kubernetes.io/arch": "amd64"})
+        self.kubectl("create rolebinding alice --clusterrole edit --user alice")
+        self.assertIn("the nodes cannot be listed", self.submitted_by_an_editor("--architectures", "amd64"))
         self.addCleanup(wait_for_webhook)
         self.addCleanup(self.kubectl, "delete node grace")
         self.create(manifest("Node", "grace", labels={"kubernetes.io/arch": "arm64"}))

@@ -176,6 +176,7 @@ class Submit(OnCluster):
 
     def test_what_keeps_a_job_from_starting_is_the_cause_and_not_the_timeout(self):
         too_large = template("true", resources={"limits": {"nvidia.com/gpu": 1000}})
+        too_large["spec"]["nodeSelector"] = {"kubernetes.io/arch": "amd64"}
         self.assertRegex(
             self.failure(job("large", too_large), flags=["--timeout", "4s"]),
             "failed: .*cannot be scheduled.*Insufficient nvidia.com/gpu",

@@ -40,7 +40,7 @@ pub struct Cluster {
     timeout: Duration,
     owners: Cache<Option<Arc<Value>>>,
     /// By label selector, the nodes of other architectures.
-    foreign_nodes: Cache<Arc<[Value]>>,
+    nodes: Cache<Arc<[Value]>>,
     /// What each API group serves.
     kinds: Cache<Value>,
     /// The Events that have lately been raised.
@@ -95,7 +95,7 @@ impl Cluster {
             client,
             timeout,
             owners: Cache::new(OWNER_LIFETIME),
-            foreign_nodes: Cache::new(NODES_LIFETIME),
+            nodes: Cache::new(NODES_LIFETIME),
             kinds: Cache::new(KINDS_LIFETIME),
             events: Cache::new(EVENT_LIFETIME),
         }))

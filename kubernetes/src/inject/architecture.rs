@@ -2,8 +2,10 @@
 //!
 //! A pod has no node yet when it is injected, and with our containers it would not start on such a one.
 
+use super::Patch;
 use crate::Json;
 use serde_json::Value;
+use trainmeter_proto::json::number;
 
 pub const LABEL: &str = "kubernetes.io/arch";
 const LABELS: [&str; 2] = [LABEL, "beta.kubernetes.io/arch"];
@@ -76,6 +78,17 @@ fn allows(pod: &Value, architecture: &str) -> bool {
     selects(pod, |key| LABELS.contains(&key).then_some(Some(architecture)))
 }
 
+pub fn are_all_usual(served: &[String]) -> bool {
+    USUAL.iter().all(|usual| served.iter().any(|one| one == usual))
+}
+
+/// Keeps the pod off nodes of another architecture that join the cluster later.
+pub fn pin(patch: &mut Patch, architecture: Option<&str>) {
+    if let Some(architecture) = architecture {
+        patch.add(&["spec", "nodeSelector", LABEL], architecture.into());
+    }
+}
+
 /// Whether the pod itself rules out all but the architectures that it names.
 pub fn is_pinned(pod: &Value) -> bool {
     !allows(pod, "any other")
@@ -114,14 +127,34 @@ pub fn may_run_on(pod: &Value, node: &Value) -> bool {
         is_lasting && effect != "PreferNoSchedule" && !spec["tolerations"].items().iter().any(tolerates)
     };
     let mut asked = spec["containers"].items().iter().filter_map(super::gpus_of);
-    let needs_gpus = asked.any(|amount| trainmeter_proto::json::number(amount) != Some(0.0));
-    // A new node has its labels and taints before it offers its GPUs.
-    let signs = [&node["status"]["capacity"], &node["metadata"]["labels"], &node["spec"]["taints"]];
-    let has_gpus = || signs.iter().any(|sign| sign.to_string().contains("nvidia"));
+    let needs_gpus = asked.any(|amount| number(amount) != Some(0.0));
     let label = |key: &str| {
         Some(if key == "metadata.name" { Some(name) } else { node["metadata"]["labels"][key].as_str() })
     };
-    selects(pod, label) && !node["spec"]["taints"].items().iter().any(repels) && (!needs_gpus || has_gpus())
+    selects(pod, label)
+        && !node["spec"]["taints"].items().iter().any(repels)
+        && (!needs_gpus || has_gpus(node))
+}
+
+/// A new node has its labels and taints before it offers its GPUs.
+fn has_gpus(node: &Value) -> bool {
+    let signs = [&node["status"]["capacity"], &node["metadata"]["labels"], &node["spec"]["taints"]];
+    signs.iter().any(|sign| sign.to_string().contains("nvidia"))
+}
+
+/// Whether the node also has the devices that the pod asks for, so that the pod needs no other kind of node.
+pub fn fits(pod: &Value, node: &Value) -> bool {
+    let limits =
+        pod["spec"]["containers"].items().iter().filter_map(|one| one["resources"]["limits"].as_object());
+    let devices = Vec::from_iter(limits.flatten().filter(|(name, _)| name.contains('/')));
+    let has_enough = |name: &String| {
+        let asked =
+            devices.iter().filter(|(other, _)| *other == name).filter_map(|(_, amount)| number(amount));
+        asked.sum::<f64>() <= number(&node["status"]["capacity"][name]).unwrap_or(0.0)
+    };
+    may_run_on(pod, node)
+        && devices.iter().all(|(name, _)| has_enough(name))
+        && (pod["spec"]["resourceClaims"].items().is_empty() || has_gpus(node))
 }
 
 #[cfg(test)]
@@ -151,6 +184,24 @@ mod tests {
             let pod = json!({"spec": spec});
             assert_eq!(check_wishes(&pod, &["amd64".into()]).is_ok(), is_served_by_amd64, "{spec}");
             assert!(check_wishes(&pod, &USUAL.map(Into::into)).is_ok(), "{spec}");
+        }
+    }
+
+    #[test]
+    fn a_pod_fits_only_a_node_with_all_its_devices() {
+        let node = |capacity: Value| json!({"metadata": {"name": "n"}, "status": {"capacity": capacity}});
+        let (plain, large) = (node(json!({"cpu": "8"})), node(json!({"nvidia.com/gpu": "4"})));
+        let asking = |gpus: u32| json!({"resources": {"limits": {"cpu": "1", "nvidia.com/gpu": gpus}}});
+        let cases = [
+            (json!({}), [true, true]),
+            (json!({"containers": [asking(0)]}), [true, true]),
+            (json!({"containers": [asking(4)]}), [false, true]),
+            (json!({"containers": [asking(4), asking(1)]}), [false, false]),
+            (json!({"resourceClaims": [{"name": "gpu"}]}), [false, true]),
+            (json!({"nodeSelector": {"pool": "empty"}}), [false, false]),
+        ];
+        for (spec, expected) in cases {
+            assert_eq!([&plain, &large].map(|node| fits(&json!({"spec": spec}), node)), expected, "{spec}");
         }
     }
 

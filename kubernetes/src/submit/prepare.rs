@@ -3,7 +3,7 @@
 use super::{LaunchFlags, Site};
 use crate::cluster::Rejection;
 use crate::file::{self, File};
-use crate::inject::{self, InjectSettings, Token, architecture};
+use crate::inject::{self, InjectSettings, Patch, Token, architecture};
 use crate::plan::{Object, Plan};
 use crate::{INJECT_LABEL, manifests};
 use anyhow::{Context, Result, ensure};
@@ -51,12 +51,12 @@ fn settings(
 }
 
 /// The webhook knows its image and may list nodes, which most users may not. So it is asked with a trial pod.
-async fn check_architecture(
+async fn architecture_for(
     template: &Value,
     settings: &InjectSettings,
     flags: &LaunchFlags,
     site: Option<&Site>,
-) -> Result<()> {
+) -> Result<Option<String>> {
     let is_charts_image = flags.agent_image.is_none() && flags.architectures.is_empty();
     if let Some(site) =
         site.filter(|site| is_charts_image && site.chart.as_ref().is_some_and(|chart| chart.has_webhook))
@@ -73,15 +73,12 @@ async fn check_architecture(
             && let Some(status) = pod["metadata"]["annotations"][inject::STATUS].as_str()
         {
             ensure!(inject::is_injected(&pod), "{status}");
-            return Ok(());
+            return Ok(pod["spec"]["nodeSelector"][architecture::LABEL].as_str().map(Into::into));
         }
     }
-    architecture::check_wishes(template, &settings.architectures)?;
     match site {
-        Some(site) => {
-            Ok(site.cluster.check_architecture(template, &settings.architectures).await.unwrap_or(Ok(()))?)
-        }
-        None => Ok(()),
+        Some(site) => site.cluster.architecture_for(template, &settings.architectures).await,
+        None => Ok(architecture::check_wishes(template, &settings.architectures).map(|()| None)?),
     }
 }
 
@@ -109,13 +106,18 @@ pub async fn prepare(
             continue;
         }
         let documents = std::slice::from_mut(&mut object.manifest);
-        for target in manifests::targets(documents)? {
-            if let Err(error) = check_architecture(&target.template, &settings, flags, site).await {
-                if site.is_some() {
-                    return Err(error.context(target.title));
+        for mut target in manifests::targets(documents)? {
+            match architecture_for(&target.template, &settings, flags, site).await {
+                Ok(pinned) => {
+                    let mut patch = Patch::of(&target.template);
+                    architecture::pin(&mut patch, pinned.as_deref());
+                    target.template = patch.document;
                 }
-                target.label_for_webhook(documents);
-                continue;
+                Err(error) if site.is_some() => return Err(error.context(target.title)),
+                Err(_) => {
+                    target.label_for_webhook(documents);
+                    continue;
+                }
             }
             let Some(image) = inject::image_to_look_up(&target.template, target.place.kind)? else {
                 target.inject(documents, &settings, None).with_context(|| target.title.clone())?;
