@@ -38,6 +38,8 @@ impl Activity {
 /// All times are Unix seconds on the collector's clock.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Attempt {
+    /// Its place among the fold's attempts.
+    pub index: usize,
     pub member: Member,
     pub source: Source,
     pub start: Start,
@@ -74,6 +76,7 @@ impl Attempt {
         let skew_ns = stored.received_unix_ns.saturating_sub(sent_ns);
         let skew_ns = if sent_ns != 0 && skew_ns.saturating_abs() >= LEAST_SKEW_NS { skew_ns } else { 0 };
         let mut attempt = Self {
+            index: 0,
             member: Member::default(),
             source: source.clone(),
             start: Start::default(),
@@ -106,7 +109,7 @@ impl Attempt {
     }
 
     pub fn row<'a>(&'a self, unix_s: Option<f64>, data: RowData<'a>) -> Row<'a> {
-        Row { member: &self.member, node: &self.source.node, unix_s, data }
+        Row { attempt: self.index, member: &self.member, node: &self.source.node, unix_s, data }
     }
 
     /// The job may print the same words and mean no such thing, but Ray's client has the last word.

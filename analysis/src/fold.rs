@@ -77,7 +77,7 @@ impl Fold {
             if let Some(Kind::Start(start)) = first.kind() {
                 attempt.start = start;
             }
-            attempt.member = attempt.choose_member(attempts);
+            (attempt.index, attempt.member) = (attempts.len(), attempt.choose_member(attempts));
             attempts.push(attempt);
             attempts.len() - 1
         });

@@ -1,7 +1,8 @@
 //! The figures that a result gives for each GPU and each host.
 
-use serde::{Deserialize, Serialize, Serializer};
-use serde_json::{Map, Value};
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
 use std::borrow::Cow;
 use std::str::FromStr;
 use trainmeter_proto::Metric;
@@ -100,8 +101,7 @@ figures! {
 
 /// A JSON object in the order of its keys' arrival. It takes a tenth of the memory of a map,
 /// which matters in a run with thousands of GPUs.
-#[derive(Debug, Clone, Deserialize)]
-#[serde(from = "Map<String, Value>", bound = "Key: FromStr")]
+#[derive(Debug, Clone)]
 pub struct Figures<Key>(Vec<Figure<Key>>);
 
 #[derive(Debug, Clone)]
@@ -145,7 +145,12 @@ impl<Key: Copy + PartialEq + Into<&'static str>> Figures<Key> {
     }
 
     pub fn number(&self, key: Key) -> Option<f64> {
-        self.get(key).as_f64()
+        self.0.iter().find_map(|figure| match *figure {
+            Figure::Whole(own, whole) if own == key => Some(whole as f64),
+            Figure::Real(own, real) if own == key => Some(real),
+            Figure::Other(own, ref value) if own == key => value.as_f64(),
+            _ => None,
+        })
     }
 }
 
@@ -165,14 +170,29 @@ impl<Key> FromIterator<(Key, Value)> for Figures<Key> {
     }
 }
 
-impl<Key: FromStr> From<Map<String, Value>> for Figures<Key> {
-    fn from(map: Map<String, Value>) -> Self {
-        let mut figures = Vec::with_capacity(map.len());
-        figures.extend(map.into_iter().map(|(name, value)| match name.parse() {
-            Ok(key) => Figure::new(key, value),
-            Err(_) => Figure::Unknown((name, value).into()),
-        }));
-        Self(figures)
+impl<'de, Key: FromStr> Deserialize<'de> for Figures<Key> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'de, Key: FromStr> Visitor<'de> for Figures<Key> {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<Map: MapAccess<'de>>(self, mut map: Map) -> Result<Self, Map::Error> {
+        let mut figures = Vec::new();
+        while let Some((name, value)) = map.next_entry::<String, Value>()? {
+            figures.push(match name.parse() {
+                Ok(key) => Figure::new(key, value),
+                Err(_) => Figure::Unknown((name, value).into()),
+            });
+        }
+        figures.shrink_to_fit();
+        Ok(Self(figures))
     }
 }
 

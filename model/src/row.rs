@@ -6,6 +6,8 @@ use trainmeter_proto::{RankTimes, Step};
 
 /// One row of one of the run's tables.
 pub struct Row<'a> {
+    /// The same in all rows of a fold that are of one attempt, and so of one member and node.
+    pub attempt: usize,
     pub member: &'a Member,
     pub node: &'a str,
     /// Absent for a saved log without timestamps.

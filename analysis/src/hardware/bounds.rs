@@ -51,8 +51,9 @@ const BOUNDS: [(i64, i64); PLACES] = {
 
 /// A bit at the place of each reading that this GPU cannot have.
 pub fn impossible(readings: &Readings, gpu: &Gpu) -> u64 {
-    let is_outside = |place: usize| !(BOUNDS[place].0..=BOUNDS[place].1).contains(&readings.values[place]);
-    let of_any = places(readings.present).fold(0, |bits, place| bits | u64::from(is_outside(place)) << place);
+    let is_outside = |&place: &usize| !(BOUNDS[place].0..=BOUNDS[place].1).contains(&readings.values[place]);
+    // A branch that is never taken costs less here than a shift for each reading.
+    let of_any = places(readings.present).filter(is_outside).fold(0, |bits, place| bits | cold_bit(place));
     let own_limits = [
         (GpuPowerMw, most_power_mw(gpu)),
         (
@@ -66,4 +67,10 @@ pub fn impossible(readings: &Readings, gpu: &Gpu) -> u64 {
     ];
     let is_above = |(metric, most)| u64::from(readings.get(metric) > Some(most)) << place(metric);
     own_limits.into_iter().map(is_above).fold(of_any, |bits, bit| bits | bit)
+}
+
+#[cold]
+#[inline(never)]
+fn cold_bit(place: usize) -> u64 {
+    1 << place
 }

@@ -269,8 +269,10 @@ impl Gpus {
         if self.gpus.is_empty() {
             missing.insert("gpus".into(), self.absence().into());
         }
-        let gpus = self.in_order().into_iter();
-        gpus.map(|gpu| gpu.result(attempts, run_last_s, missing)).collect()
+        let (gpus, mut reasons) = (self.in_order().into_iter(), BTreeMap::new());
+        let results = gpus.map(|gpu| gpu.result(attempts, run_last_s, &mut reasons)).collect();
+        missing.extend(reasons.into_iter().map(|(key, reason)| (format!("gpus.{key}"), reason.into())));
+        results
     }
 }
 
@@ -386,12 +388,17 @@ impl GpuState {
         if seconds < 0.2 { Err("the job was too short") } else { Ok((joules, source)) }
     }
 
-    fn result(&self, attempts: &[Attempt], run_last_s: f64, missing: &mut Missing) -> GpuResult {
+    fn result<'a>(
+        &'a self,
+        attempts: &[Attempt],
+        run_last_s: f64,
+        missing: &mut BTreeMap<&'static str, &'a str>,
+    ) -> GpuResult {
         const SHARED: &str = "a MIG instance shares its board's power with others";
         let mut figures = Vec::with_capacity(2 * GpuFigure::SAMPLED.len());
-        let mut add = |key: GpuFigure, value: Value, reason: &str| {
+        let mut add = |key: GpuFigure, value: Value, reason: &'a str| {
             if value.is_null() {
-                missing.entry(format!("gpus.{key}")).or_insert_with(|| reason.into());
+                missing.entry(key.into()).or_insert(reason);
             }
             figures.push((key, value));
         };
@@ -433,7 +440,7 @@ impl GpuState {
             } else {
                 "the driver does not report them"
             };
-            missing.entry("gpus.xids".into()).or_insert(reason.into());
+            missing.entry("xids").or_insert(reason);
         }
         GpuResult {
             uuid: self.described.uuid.clone(),

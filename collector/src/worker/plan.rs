@@ -10,6 +10,8 @@ const LIVE_RESULTS: (f64, f64) = (10.0, 10.0);
 const EMBEDDED_LIVE_RESULTS: (f64, f64) = (30.0, 100.0);
 /// A result that costs less is written at once when an agent starts or ends.
 const CHEAP_S: f64 = 0.5;
+/// With more starts and ends, a result for each would cost the square of the agents.
+const FEW_EDGES: usize = 64;
 /// The tables are at most this far behind.
 const LONGEST_UNSEALED_S: f64 = 900.0;
 const MOST_TRIES_FOR_A_TURN: u32 = 4;
@@ -144,7 +146,9 @@ fn after_the_end(run: &RunState, outline: Outline, now_s: f64, settings: &Settin
 fn while_live(run: &RunState, fold: CaughtUp, now_s: f64, settings: &Settings) -> Action {
     let (interval_s, duty) = if settings.is_embedded { EMBEDDED_LIVE_RESULTS } else { LIVE_RESULTS };
     let is_due = |written: Written| {
-        let is_urgent = written.cost_s < CHEAP_S && fold.outline.has_turned_since(&written.outline);
+        let has_news = written.outline.has_ended
+            || (fold.outline.edges <= FEW_EDGES && fold.outline.has_turned_since(&written.outline));
+        let is_urgent = written.cost_s < CHEAP_S && has_news;
         // The result is also our sign of life, without which another worker takes the turn.
         let apart_s = interval_s.max(duty * written.cost_s).min(settings.lease.as_secs_f64() / 3.0);
         is_urgent || run.ask != Ask::Nothing || now_s - written.at_s >= apart_s
@@ -257,6 +261,8 @@ mod tests {
         assert_eq!([later(&holder(false), 99.0), later(&run, 9.0), later(&run, 10.0)], [Wait, Wait, Publish]);
         run = changed(run, |fold| fold.outline.edges += 1);
         assert_eq!(later(&run, 0.0), Publish);
+        let wide = changed(run.clone(), |fold| fold.outline.edges += FEW_EDGES);
+        assert_eq!([later(&wide, 9.0), later(&wide, 10.0)], [Wait, Publish]);
         run.written.iter_mut().for_each(|written| written.cost_s = 3.0);
         assert_eq!([later(&run, 29.0), later(&run, 30.0)], [Wait, Publish]);
         run.written.iter_mut().for_each(|written| written.cost_s = 9.0);

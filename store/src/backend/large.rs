@@ -7,9 +7,9 @@ use futures::TryStreamExt;
 use object_store::GetResult;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
-use trainmeter_model::text::{pretty_json, write_pretty_json};
+use trainmeter_model::text::write_pretty_json;
 
 const BUFFER_BYTES: usize = 128 << 10;
 const GLANCE_BYTES: usize = 1 << 20;
@@ -19,6 +19,40 @@ pub struct Glance {
     pub opening: Vec<u8>,
     pub size_bytes: u64,
     pub sha256: String,
+}
+
+pub struct WrittenJson {
+    pub tag: Option<String>,
+    pub size_bytes: u64,
+    pub sha256: String,
+}
+
+struct Hashing<Inner> {
+    inner: Inner,
+    hasher: Sha256,
+    size_bytes: u64,
+}
+
+impl<Inner: Write> Write for Hashing<Inner> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let count = self.inner.write(bytes)?;
+        self.hasher.update(&bytes[..count]);
+        self.size_bytes += count as u64;
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
+    }
+}
+
+/// Returns its size and its SHA-256.
+fn write_hashed(inner: impl Write, value: &impl Serialize) -> io::Result<(u64, String)> {
+    let hashing = Hashing { inner, hasher: Sha256::new(), size_bytes: 0 };
+    let mut writer = BufWriter::with_capacity(BUFFER_BYTES, hashing);
+    write_pretty_json(&mut writer, value)?;
+    let Hashing { hasher, size_bytes, .. } = writer.into_inner()?;
+    Ok((size_bytes, crate::sha256_hex(hasher)))
 }
 
 impl Store {
@@ -38,20 +72,24 @@ impl Store {
     }
 
     /// Like `put_tagged`. A bucket is given the file in one request, and so from memory.
-    pub async fn put_json<T>(&self, path: &str, value: &Arc<T>) -> Result<Option<String>>
+    pub async fn put_json<T>(&self, path: &str, value: &Arc<T>) -> Result<WrittenJson>
     where
         T: Serialize + Send + Sync + 'static,
     {
         let shared = value.clone();
         let write = move |directory: &Directory, path: &str| {
             let draft = directory.draft(path, None)?;
-            let mut writer = BufWriter::with_capacity(BUFFER_BYTES, &draft.file);
-            write_pretty_json(&mut writer, &*shared).and_then(|()| writer.flush())?;
-            replace_tagged(&draft)
+            let hashed = write_hashed(&draft.file, &*shared)?;
+            replace_tagged(&draft).map(|tag| (tag, hashed))
         };
-        match self.in_directory(Key::parse(path)?.as_ref(), write).await? {
-            Some(tag) => tag,
-            None => self.put_tagged(path, pretty_json(&**value).into()).await,
-        }
+        let (tag, (size_bytes, sha256)) = match self.in_directory(Key::parse(path)?.as_ref(), write).await? {
+            Some(written) => written?,
+            None => {
+                let mut file = Vec::new();
+                let hashed = write_hashed(&mut file, &**value)?;
+                (self.put_tagged(path, file.into()).await?, hashed)
+            }
+        };
+        Ok(WrittenJson { tag, size_bytes, sha256 })
     }
 }

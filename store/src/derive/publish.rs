@@ -45,7 +45,7 @@ impl Derivation {
             folder.remove_manifest().await?;
             path = folder.result_path();
         }
-        *tag = store.put_json(&format!("{id}/{path}"), &result).await?;
+        *tag = store.put_json(&format!("{id}/{path}"), &result).await?.tag;
         Ok(Arc::unwrap_or_clone(result))
     }
 

@@ -14,12 +14,9 @@ use crate::records;
 use crate::result_file::{self, Stored};
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
-use sha2::{Digest, Sha256};
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::sync::Arc;
 use trainmeter_model::RunResult;
-use trainmeter_model::text::write_pretty_json;
 
 const WRITES_AT_ONCE: usize = 16;
 
@@ -32,24 +29,6 @@ pub struct RunFolder<'a> {
     result_sha256: Option<String>,
     /// The files that we have had in hand.
     known: BTreeMap<String, Entry>,
-}
-
-#[derive(Default)]
-struct Hashing {
-    hasher: Sha256,
-    size_bytes: u64,
-}
-
-impl io::Write for Hashing {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.hasher.update(bytes);
-        self.size_bytes += bytes.len() as u64;
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 /// A result file's SHA-256, and what it is unless it is plainly ours.
@@ -130,9 +109,6 @@ impl<'a> RunFolder<'a> {
 
     /// The name under which our file goes: the usual one, or the first beside it that is not foreign.
     async fn ours(&mut self, mut path: String) -> Result<String> {
-        if path == layout::RESULT {
-            return Ok(self.result_path());
-        }
         while !self.claimed.contains(&path) && self.store.exists(&self.in_store(&path)).await? {
             // Another replica may have claimed and written it just now.
             self.read_claims().await?;
@@ -185,17 +161,13 @@ impl<'a> RunFolder<'a> {
 
     /// Writes the result of a run that has ended, and notes it as it was meant to be.
     pub async fn write_result(&mut self, result: &Arc<RunResult>) -> Result<()> {
-        let (path, mut hashing) = (self.result_path(), Hashing::default());
-        write_pretty_json(&mut hashing, &**result)?;
-        self.store
-            .put_json(&self.in_store(&path), result)
+        let (path, in_store) = (self.result_path(), self.in_store(&self.result_path()));
+        let written = self
+            .store
+            .put_json(&in_store, result)
             .await
-            .with_context(|| format!("cannot write {}", self.in_store(&path)))?;
-        self.note_entry(Entry {
-            path,
-            size_bytes: hashing.size_bytes,
-            sha256: Some(crate::sha256_hex(hashing.hasher)),
-        });
+            .with_context(|| format!("cannot write {in_store}"))?;
+        self.note_entry(Entry { path, size_bytes: written.size_bytes, sha256: Some(written.sha256) });
         Ok(())
     }
 

@@ -15,6 +15,8 @@ const MOST_NUMBERS: usize = 8 << 20;
 const MOST_VERBATIM_BYTES: usize = 8 << 20;
 /// An instance's batches have a few heads at most. Were there more, some would only be kept twice.
 const HEADS_TRIED: usize = 4;
+/// A few rows, so that a series does not grow a byte at a time.
+const FIRST_VALUES_BYTES: usize = 256;
 
 // The columns: for each batch, for each record, for each series and place in it, and then its values.
 const HEAD: usize = 0;
@@ -110,7 +112,6 @@ struct Head {
 }
 
 /// Of one series.
-#[derive(Default)]
 struct Values {
     /// Row after row as they came, which is a sixth of their size as numbers.
     bytes: Vec<u8>,
@@ -168,7 +169,7 @@ impl Packer {
         let index = guess.unwrap_or_else(|| {
             *named.entry([&[key, width as u8], opening].concat()).or_insert_with(|| {
                 all.push(Series { key: key.into(), opening: opening.into(), width: width as u32, rows: 0 });
-                self.values.push(Values::default());
+                self.values.push(Values { bytes: Vec::with_capacity(FIRST_VALUES_BYTES), successor: None });
                 all.len() - 1
             })
         });

@@ -116,12 +116,11 @@ impl Tables {
     }
 
     pub fn push(&mut self, row: &Row<'_>) {
-        let text = |text| Cell::Text(Some(text));
         let microseconds = row.unix_s.map(|unix_s| (unix_s * 1e6).round() as i64);
         let common = [
             Cell::Numbered(0, &self.run_id),
-            text(row.member.as_str()),
-            text(row.node),
+            Cell::Numbered(row.attempt, row.member.as_str()),
+            Cell::Numbered(row.attempt, row.node),
             Cell::Integer(microseconds),
         ]
         .into_iter();

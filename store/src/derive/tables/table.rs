@@ -42,20 +42,12 @@ struct Column {
     /// A real number by its bits, and a text by its index.
     numbers: Numbers,
     texts: IndexSet<Box<str>>,
-    last_index: usize,
     indexes_of_numbered: Vec<Option<u32>>,
 }
 
 impl Column {
-    /// Most often it is the text of the row before, or the one that first came after that.
     fn index_of(&mut self, text: &str) -> usize {
-        let is_it = |&at: &usize| self.texts.get_index(at).is_some_and(|known| **known == *text);
-        let known = [self.last_index, self.last_index + 1]
-            .into_iter()
-            .find(is_it)
-            .or_else(|| self.texts.get_index_of(text));
-        self.last_index = known.unwrap_or_else(|| self.texts.insert_full(text.into()).0);
-        self.last_index
+        self.texts.get_index_of(text).unwrap_or_else(|| self.texts.insert_full(text.into()).0)
     }
 
     #[inline]
