@@ -7,8 +7,8 @@ use std::process::ExitCode;
 
 /// Parses the command line or exits with 2. A variable that is set but empty,
 /// as templates leave them, counts as unset.
-pub fn parse<T: Parser>() -> (T, ArgMatches) {
-    let mut command = T::command().mut_subcommands(|subcommand| {
+pub fn parse<T: Parser>(command: clap::Command) -> (T, ArgMatches) {
+    let mut command = command.mut_subcommands(|subcommand| {
         subcommand.mut_args(|arg| match arg.get_env().and_then(env::var_os) {
             Some(value) if value.is_empty() => arg.env(None),
             _ => arg.hide_env_values(true),

@@ -16,11 +16,13 @@ mod inside;
 pub mod job;
 pub mod logs;
 mod process;
+mod provenance;
 mod pulse;
 pub mod recorder;
 pub mod redact;
 pub mod run;
 mod stop;
+mod terminate;
 #[cfg(test)]
 mod testing;
 pub mod user;

@@ -70,6 +70,10 @@ pub fn run(mut options: RunOptions, destination: Destination) -> ExitCode {
     if env::var_os("PYTHONUNBUFFERED").is_none() {
         variables.push(("PYTHONUNBUFFERED", Some("1".into())));
     }
+    // Agents inside the job may be the only ones that see its steps.
+    variables
+        .extend(options.until.map(|share| ("TRAINMETER_UNTIL", Some(format!("{}%", 100.0 * share).into()))));
+    variables.extend(options.max_steps.map(|steps| ("TRAINMETER_MAX_STEPS", Some(steps.to_string().into()))));
     if options.sidecar {
         let spool = options.spool().and_then(|root| std::path::absolute(root).ok());
         variables

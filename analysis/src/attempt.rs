@@ -58,6 +58,9 @@ pub struct Attempt {
     pub observed: Observed,
     /// Its command is Ray's client, which has said that the job failed.
     has_failed_in_ray: bool,
+    /// When an agent of the run ended its job, for having measured enough.
+    pub stopped_s: Option<f64>,
+    pub provenance: trainmeter_proto::Provenance,
     pub machine: Option<Machine>,
     /// Its agent has said which GPUs there are, if any.
     pub has_inventory: bool,
@@ -89,6 +92,8 @@ impl Attempt {
             exit: None,
             observed: Observed::default(),
             has_failed_in_ray: false,
+            stopped_s: None,
+            provenance: Default::default(),
             machine: None,
             has_inventory: false,
             gpu_uuids: Vec::new(),
@@ -155,6 +160,10 @@ impl Attempt {
     /// How it ended, if it has.
     pub fn outcome(&self) -> Option<(Status, EndReason)> {
         let (ended_s, exit) = self.exit.as_ref()?;
+        // Ranks fail when one of them is gone, and their nodes' clocks may differ a little.
+        if self.stopped_s.is_some_and(|at_s| self.started_s < at_s && *ended_s > at_s - 1.0) {
+            return Some((Status::Succeeded, EndReason::Stopped));
+        }
         // The cgroup may hold other processes too, so the job must have died of KILL.
         let died_of_kill = exit.code.is_none_or(|code| code == 128 + SIGKILL);
         let just_before = |at_s: f64| at_s > ended_s - OOM_AFTERMATH_S;

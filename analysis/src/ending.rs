@@ -79,11 +79,19 @@ pub fn decide(attempts: &[Attempt], now: Now) -> RunEnding {
     let ended = by_lead || (all_came && have_ended(&latest)) || expired || of_the_owner.is_some();
 
     let deciders = if leads.is_empty() { &latest } else { &leads };
-    let verdict = |attempt: &Attempt| attempt.outcome().unwrap_or((Status::Lost, EndReason::WentSilent));
+    let verdict = |attempt: &Attempt| match attempt.outcome() {
+        Some(outcome) => outcome,
+        // A launcher kills the ranks that are left, with their agents.
+        None if attempt.stopped_s > Some(attempt.started_s) => (Status::Succeeded, EndReason::Stopped),
+        None => (Status::Lost, EndReason::WentSilent),
+    };
     // Of equally bad ends the first, since it usually caused the others.
     let worst = deciders.iter().max_by(|a, b| {
-        let gravity =
-            |attempt| (verdict(attempt).0, verdict(attempt) == (Status::Succeeded, EndReason::Terminated));
+        let gravity = |attempt| {
+            let (status, reason) = verdict(attempt);
+            let is = |wanted| status == Status::Succeeded && reason == wanted;
+            (status, is(EndReason::Terminated), is(EndReason::Stopped))
+        };
         let by_status = gravity(a).cmp(&gravity(b));
         by_status.then(b.last_s().total_cmp(&a.last_s()))
     });
@@ -104,11 +112,13 @@ pub fn decide(attempts: &[Attempt], now: Now) -> RunEnding {
         (Some(false), _) => (Status::Failed, Some(EndReason::Exited), None),
     };
     let by_owner_s = of_the_owner.filter(|_| !by_lead).map(|verdict| verdict.seen_unix_ns as f64 / 1e9);
+    // The code with which a job met our signal says nothing of it.
+    let is_stopped = reason == Some(EndReason::Stopped);
     RunEnding {
         status,
         reason,
         // Ray's client exits with 0 for a job that has failed.
-        exit_code: exit_code.filter(|&code| code != 0 || status != Status::Failed),
+        exit_code: exit_code.filter(|&code| (code != 0 || status != Status::Failed) && !is_stopped),
         last_s: if by_lead { leads_ended_s } else { last_of(&latest).min(by_owner_s.unwrap_or(f64::MAX)) },
         by_lead,
         by_owner_s,

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use trainmeter_model::text::{fine_timestamp, timestamp};
-use trainmeter_model::{Acceptance, GapKind, GapResult, RowData, RowSink};
+use trainmeter_model::{Acceptance, Edit, GapKind, GapResult, RowData, RowSink};
 use trainmeter_proto::samples::Readings;
 use trainmeter_proto::{Attachment, FailureKind, Kind, MarkerKind, Record, StoredBatch, json, names};
 
@@ -48,6 +48,9 @@ pub(crate) struct FoldState {
     /// Files from outside the job, which outrank its own.
     pub addenda: Arc<Attachments>,
     pub accepted: Option<Acceptance>,
+    /// In the order of their times.
+    pub edits: Vec<(f64, Edit)>,
+    stopped_s: Option<f64>,
     pub records: u64,
     /// When the lead succeeded, unless it has started again since.
     lead_ended_s: Option<f64>,
@@ -78,6 +81,7 @@ impl Fold {
                 attempt.start = start;
             }
             (attempt.index, attempt.member) = (attempts.len(), attempt.choose_member(attempts));
+            attempt.stopped_s = self.state.stopped_s;
             attempts.push(attempt);
             attempts.len() - 1
         });
@@ -240,6 +244,19 @@ impl FoldState {
                 }
             }
             Kind::Machine(machine) => attempt.machine = Some(machine),
+            Kind::Provenance(news) => {
+                if !news.versions.is_empty() {
+                    attempt.provenance.versions.clear();
+                }
+                let _ = attempt.provenance.merge(&news.encode_to_vec()[..]);
+            }
+            Kind::Stop(_) => {
+                self.stopped_s = Some(at_s);
+                for attempt in self.attempts.iter_mut().filter(|attempt| attempt.started_s < at_s) {
+                    let earlier_s = attempt.stopped_s.filter(|earlier_s| attempt.started_s < *earlier_s);
+                    attempt.stopped_s = Some(at_s.min(earlier_s.unwrap_or(at_s)));
+                }
+            }
             Kind::GpuSample(_) | Kind::HostSample(_) | Kind::RdmaSample(_) if is_after_the_run => {}
             Kind::GpuInventory(inventory) => {
                 attempt.has_inventory = true;
@@ -320,6 +337,9 @@ impl FoldState {
                 at: fine_timestamp(at_s).unwrap_or_default(),
                 reason: reason.unwrap_or_default(),
             });
+        } else if file.name == names::EDIT_FILE {
+            let place = self.edits.partition_point(|(earlier_s, _)| *earlier_s <= at_s);
+            self.edits.splice(place..place, Edit::read(&file.data).map(|edit| (at_s, edit)));
         } else {
             let _ = Arc::make_mut(&mut self.addenda).push(("attached", number), file);
         }

@@ -5,30 +5,36 @@
 //! goes, keeps a state of bounded size, and at the end gives a [`Run`]. It can be saved with serde at any
 //! point, and goes on from there as if it had never stopped.
 
+pub mod accept;
 mod advice;
 mod attachments;
 mod attempt;
 mod buckets;
 pub mod compare;
 mod details;
+mod edits;
 mod efficiency;
 mod ending;
 mod findings;
 mod fold;
 mod hardware;
-mod headline;
 mod host;
 mod output;
+mod own_steps;
 mod phases;
 mod progress;
+mod provenance;
 mod ranks;
 mod run;
 mod sequence;
 mod setup;
+pub mod table;
 mod tally;
 mod troubles;
 
+pub use findings::finding_kinds;
 pub use fold::Fold;
-pub use headline::headline;
+pub use output::Printed;
+pub use own_steps::{headline, stopping_rule};
 pub use progress::{LinesRead, median};
 pub use run::{Now, Outline, Run};

@@ -1,8 +1,11 @@
 //! Rebuilds an attempt's output from its pieces: the head and the tail.
 
+use crate::ranks::Places;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use trainmeter_model::{AttemptOutput, Member, OutputText};
 use trainmeter_proto::Output;
 
 /// Small pieces are joined up to this, so that memory stays near the text's size.
@@ -80,7 +83,11 @@ impl OutputLog {
 
     /// The text, with a note wherever something is left out, and how many bytes of it are the job's.
     pub fn render(&self, printed_bytes: Option<u64>) -> (Vec<u8>, u64) {
-        let (mut text, mut position, mut kept) = (Vec::new(), 0, 0);
+        self.render_from(0, printed_bytes)
+    }
+
+    fn render_from(&self, mut position: u64, printed_bytes: Option<u64>) -> (Vec<u8>, u64) {
+        let (mut text, mut kept) = (Vec::new(), 0);
         let note = |text: &mut Vec<u8>, bytes: u64| {
             if bytes > 0 {
                 text.extend(format!("\n[trainmeter: {bytes} bytes left out]\n").as_bytes());
@@ -100,6 +107,49 @@ impl OutputLog {
         note(&mut text, printed_bytes.unwrap_or(0).saturating_sub(position));
         (text, kept)
     }
+}
+
+/// One attempt's output, which is copied only when it is asked for.
+pub struct Printed {
+    pub about: AttemptOutput,
+    log: Arc<OutputLog>,
+}
+
+impl Printed {
+    /// From that byte of the job's on, with a note wherever something is left out.
+    pub fn text(&self, from: u64, is_running: bool) -> OutputText {
+        let (mut bytes, _) = self.log.render_from(from, Some(self.about.end).filter(|_| self.about.is_kept));
+        // The rest of a character may be on its way.
+        let cut = bytes.utf8_chunks().last().filter(|_| is_running).map_or(0, |last| last.invalid().len());
+        bytes.truncate(bytes.len() - cut);
+        OutputText {
+            text: String::from_utf8_lossy(&bytes).into(),
+            end: self.about.end.saturating_sub(cut as u64),
+        }
+    }
+}
+
+pub(crate) fn of_each_attempt(places: &Places<'_>) -> Vec<Printed> {
+    let (mut in_order, mut counts) = (Vec::from_iter(places.attempts), BTreeMap::<&Member, usize>::new());
+    in_order.sort_by(|a, b| a.started_s.total_cmp(&b.started_s));
+    let printed = in_order.into_iter().map(|attempt| {
+        let (roster, printed_bytes) =
+            (places.roster(attempt.index), attempt.exit.as_ref().and_then(|(_, exit)| exit.output_bytes));
+        let about = AttemptOutput {
+            member: attempt.member.clone(),
+            attempt: *counts.entry(&attempt.member).and_modify(|count| *count += 1).or_insert(1),
+            node: attempt.source.node.clone(),
+            ranks: if roster.is_empty() {
+                Vec::from_iter(places.only_rank(attempt.index))
+            } else {
+                roster.into()
+            },
+            is_kept: attempt.start.max_output_bytes > 0,
+            end: attempt.output.end.max(printed_bytes.unwrap_or(0)),
+        };
+        Printed { about, log: attempt.output.clone() }
+    });
+    printed.collect()
 }
 
 fn without_escapes(line: &str) -> String {

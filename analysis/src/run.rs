@@ -24,6 +24,7 @@ pub struct Run {
     pub result: RunResult,
     pub details: Details,
     pub lines_read: Vec<LinesRead>,
+    pub outputs: Vec<crate::Printed>,
     /// The other files that come from the records, tables aside, by path in the run's folder.
     pub files: BTreeMap<String, Vec<u8>>,
 }
@@ -79,6 +80,7 @@ impl Fold {
 
         let mut missing = Missing::new();
         let (mut declared, scales) = (Declarations::of(&in_order), state.ranks.scales(&state.attempts));
+        state.edits.iter().for_each(|(_, edit)| declared.amend(&crate::edits::as_declared(edit)));
         let uncounted = scales.map(|scales| declared.scales = scales).err();
         let report = state.progress.report(&state.attempts, &declared, span, &mut missing);
         state.gpus.settle_owners(declared.gpus.map(f64::from).or(report.world_size), &mut missing);
@@ -122,7 +124,7 @@ impl Fold {
             id: id.into(),
             name: namer.map_or(id, |attempt| &attempt.source.run_name).into(),
             namespace: None,
-            labels: in_order.iter().flat_map(|attempt| attempt.start.labels.clone()).collect(),
+            labels: labels(&in_order),
             status: ending.status,
             end_reason: ending.reason.clone(),
             exit_code: ending.exit_code,
@@ -132,6 +134,11 @@ impl Fold {
             stored_at: stored.and_then(|attempt| fine_timestamp(attempt.started_s)),
             started_unix_ms: in_order.first().filter(|_| is_live).map(|first| (first.started_s * 1e3) as i64),
             accepted: state.accepted.clone(),
+            note: None,
+            excluded: false,
+            command: namer.map_or(Vec::new(), |attempt| attempt.start.command.clone()),
+            provenance: crate::provenance::of(&in_order),
+            world_size: report.world_size.map(|size| size as u32).or(places.world_size()),
             attempts,
             steps: report.steps.clone(),
             throughput: report.throughput.clone(),
@@ -164,6 +171,7 @@ impl Fold {
             live: (!has_ended).then(|| live(&state, &report, &ending)),
             other: report.kubebench.clone(),
         };
+        state.edits.iter().for_each(|(_, edit)| crate::edits::apply(edit, &mut result));
         let (run_span, attempts) = (span.unwrap_or_default(), &state.attempts[..]);
         let span = working_span(&report, run_span);
         let gpus = result.gpus.iter().zip(state.gpus.in_order());
@@ -189,10 +197,17 @@ impl Fold {
         Run {
             result,
             details,
+            outputs: crate::output::of_each_attempt(&places),
             lines_read: state.progress.lines_read(&report),
             files: files.unwrap_or_default(),
         }
     }
+}
+
+/// An agent inside another's job inherits the variable and the file, which its parent's flags outrank.
+fn labels(in_order: &[&Attempt]) -> BTreeMap<String, String> {
+    let of = |nested: bool| in_order.iter().filter(move |attempt| attempt.start.nested == nested);
+    of(true).chain(of(false)).flat_map(|attempt| attempt.start.labels.clone()).collect()
 }
 
 /// An attempt with no exit has a gap at its end, unless it is alive or saw the job out.

@@ -11,8 +11,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 use trainmeter_agent::user;
 use trainmeter_collector::ingest::Collector;
+use trainmeter_collector::reader::RunName;
+use trainmeter_model::RunQuery;
 use trainmeter_model::text::{plural, pretty_json};
-use trainmeter_model::{RunQuery, run_id};
 use trainmeter_proto::text::printable;
 use trainmeter_store::archive::{self, Copied, Problem, Transfer, Verification};
 use trainmeter_store::backend::{Location, Store};
@@ -21,8 +22,8 @@ use trainmeter_store::result_file;
 #[derive(clap::Args)]
 pub struct Archive {
     /// The runs to copy [default: all that have ended]
-    #[arg(value_name = "ID", value_parser = run_id)]
-    ids: Vec<String>,
+    #[arg(value_name = "ID")]
+    ids: Vec<RunName>,
     #[command(flatten)]
     store: StoreFlags,
     /// The store to copy to; TRAINMETER_TO_AWS_* variables replace AWS_* for it
@@ -43,8 +44,8 @@ pub struct Archive {
 #[derive(clap::Args)]
 pub struct Verify {
     /// The runs to check [default: all]
-    #[arg(value_name = "ID", value_parser = run_id)]
-    ids: Vec<String>,
+    #[arg(value_name = "ID")]
+    ids: Vec<RunName>,
     #[command(flatten)]
     store: StoreFlags,
     #[command(flatten)]
@@ -56,9 +57,8 @@ pub struct Verify {
 
 #[derive(clap::Args)]
 pub struct Rebuild {
-    /// The run, as `list` names it
-    #[arg(value_parser = run_id)]
-    id: String,
+    /// The run: its id, a part that only its id has, `last`, or its folder
+    id: RunName,
     #[command(flatten)]
     store: StoreFlags,
     /// Also when records are missing or altered; the result then has a gap
@@ -84,8 +84,9 @@ async fn progress_bar(store: &Store, ids: &[String]) -> Result<ProgressBar> {
 impl Archive {
     pub async fn run(self) -> Result<()> {
         let query = if self.moves { self.query.for_deleting() } else { self.query.query() };
-        let query = RunQuery { ids: self.ids.clone(), ..query };
-        let (from, lease) = (self.store.for_reading().await?, self.lease.get());
+        let ((from, ids), lease) =
+            (self.store.with_runs(&self.ids, self.lease.lease).await?, self.lease.get());
+        let query = RunQuery { ids, ..query };
         let chosen = selection::ended(&*Collector::reader(from.clone(), self.lease.lease), &query).await?;
         let to = self.store.credentials.open_archive(&self.to).await?;
         to.guard_like(&from).await?;
@@ -166,9 +167,8 @@ fn with_id(id: &str, rest: serde_json::Value) -> serde_json::Value {
 
 impl Verify {
     pub async fn run(self) -> Result<()> {
-        let store = self.store.for_reading().await?;
-        let ids =
-            if self.ids.is_empty() { result_file::run_folders(&store, &[]).await? } else { self.ids.clone() };
+        let (store, ids) = self.store.with_runs(&self.ids, self.lease.lease).await?;
+        let ids = if ids.is_empty() { result_file::run_folders(&store, &[]).await? } else { ids };
         let (bar, mut verdicts) = (progress_bar(&store, &ids).await?, Vec::new());
         for id in &ids {
             let failed = |what| Verification {
@@ -223,8 +223,8 @@ impl Verify {
 
 impl Rebuild {
     pub async fn run(self) -> Result<()> {
-        let store = self.store.for_reading().await?;
-        let result = archive::rebuild(&store, &self.id, self.lease.get(), self.force).await?;
-        print_result(&result, Some(&store.locate(&self.id)), self.json)
+        let (store, ids) = self.store.with_runs(&[self.id], self.lease.lease).await?;
+        let result = archive::rebuild(&store, &ids[0], self.lease.get(), self.force).await?;
+        print_result(&result, Some(&store.locate(&ids[0])), self.json)
     }
 }

@@ -41,7 +41,7 @@ pub struct Judging {
     /// How much worse still passes
     #[arg(long, value_name = "PERCENT", default_value = "5%", value_parser = compare::tolerance)]
     tolerance: f64,
-    /// Such as samples/s [default: the baseline's headline]
+    /// Such as samples/s, which `compare` then judges also across batch sizes [default: the baseline's headline]
     #[arg(long)]
     unit: Option<String>,
     /// Also judge this metric; may be repeated
@@ -54,7 +54,7 @@ pub struct Judging {
     json: bool,
 }
 
-fn rate(text: &str) -> Result<f64, String> {
+pub fn rate(text: &str) -> Result<f64, String> {
     let rate = text.replace('_', "").parse::<f64>().ok().filter(|rate| rate.is_finite() && *rate > 0.0);
     rate.ok_or_else(|| "expected a number above zero; --unit gives its unit".into())
 }
@@ -68,22 +68,30 @@ fn metric(text: &str) -> Result<(String, Option<bool>), String> {
 
 impl Compare {
     pub async fn run(self) -> Result<()> {
-        let (baseline, candidate) = match self.second {
+        let (mut baseline, mut candidate) = match self.second {
             Some(second) => (Some(self.first), second),
             None if self.min.is_some() && self.judging.metric.is_empty() => (None, self.first),
             None => cli::refuse("give a baseline and a candidate, or a candidate and --min"),
         };
         let rules = Rules { min: self.min, ..self.judging.rules() };
+        let results = match &mut baseline {
+            Some(baseline) => self.results.open_selections([baseline, &mut candidate]).await?,
+            None => self.results.open_selections([&mut candidate]).await?,
+        };
         let question = ComparisonRequest { baseline, candidate, rules };
-        let comparison =
-            reader::compare(&*self.results.open().await?, &question, &Default::default()).await?;
+        let comparison = reader::compare(&*results, &question, &Default::default()).await?;
         self.judging.pronounce(&comparison)
     }
 }
 
 impl Judging {
     pub fn rules(&self) -> Rules {
-        Rules { tolerance: self.tolerance, unit: self.unit.clone(), min: None, metrics: self.metric.clone() }
+        Rules {
+            tolerance: self.tolerance,
+            unit: self.unit.clone(),
+            metrics: self.metric.clone(),
+            ..Rules::default()
+        }
     }
 
     pub fn wants_json(&self) -> bool {

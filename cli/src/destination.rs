@@ -1,10 +1,13 @@
 //! The flags that name a store or a collector.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{ArgMatches, Args};
+use std::time::Duration;
 use trainmeter_agent::delivery::{CollectorCredentials, CollectorUrl, Link, Unreached};
 use trainmeter_agent::run::Destination;
+use trainmeter_collector::ingest::Collector;
+use trainmeter_collector::reader::{self, RunName};
 use trainmeter_collector::server;
 use trainmeter_store::backend::{self, Access, Location, Store};
 
@@ -39,8 +42,27 @@ impl Credentials {
 }
 
 impl StoreFlags {
-    pub async fn for_reading(&self) -> Result<Store> {
-        Store::open(&self.store, self.credentials.instance_credentials, Access::Read).await
+    /// The store, which is that of any folders among `names`, and the ids of those runs.
+    pub async fn with_runs(&self, names: &[RunName], lease: Duration) -> Result<(Store, Vec<String>)> {
+        let mut stores = names
+            .iter()
+            .filter_map(|name| if let RunName::Folder(store, _) = name { Some(store) } else { None });
+        let location = stores.next().unwrap_or(&self.store);
+        let is_the_same = |other: &Location| other.resolved().to_string() == location.resolved().to_string();
+        let has_words = names.iter().any(|name| matches!(name, RunName::Word(_)));
+        ensure!(
+            stores.chain(has_words.then_some(&self.store)).all(is_the_same),
+            "these runs are not all in one store"
+        );
+        let store = self.credentials.open(location, Access::Read, &[]).await?;
+        let (results, mut ids) = (Collector::reader(store.clone(), lease), Vec::new());
+        for name in names {
+            ids.push(match name {
+                RunName::Word(word) => reader::resolve(&*results, word, &Default::default()).await?,
+                RunName::Folder(_, id) => id.clone(),
+            });
+        }
+        Ok((store, ids))
     }
 
     /// Whether it can be written, and with which credentials.

@@ -1,15 +1,19 @@
 //! The `trainmeter` binary: the agent, the collector and the reader in one.
 
+mod accept;
 mod archive;
 mod collect;
 mod compare;
 mod destination;
 mod doctor;
+mod edit;
 mod files;
+mod format;
 mod gate;
 mod import;
 mod kubernetes;
 mod lease;
+mod logs;
 mod pages;
 mod parse;
 mod read;
@@ -17,16 +21,21 @@ mod remove;
 mod results;
 mod selection;
 mod submit;
+mod sweep;
+mod table;
+mod team;
 mod watch;
 
 use clap::{CommandFactory, Parser};
 use destination::Target;
 use std::process::ExitCode;
+use team::TeamSettings;
+use tokio::sync::watch::Receiver;
 use trainmeter_agent::delivery::{self, ShipOptions};
 use trainmeter_agent::gpu::probe::{self, ProbeOptions};
 use trainmeter_agent::job::{RunOptions, sshd};
-use trainmeter_agent::{cli, hang, heap, recorder, run};
-use trainmeter_analysis::headline;
+use trainmeter_agent::{cli, hang, heap, recorder, run, user};
+use trainmeter_analysis::{headline, stopping_rule};
 use trainmeter_proto::text;
 
 /// Tells how fast a training job really ran, and what its GPUs did meanwhile.
@@ -40,10 +49,20 @@ enum Command {
         #[command(flatten)]
         options: Box<RunOptions>,
     },
+    /// Run a command for each combination of some values, or on each node of a Slurm allocation
+    Sweep(Box<sweep::Sweep>),
+    /// Put runs side by side, with a row for each setting
+    Table(Box<table::Table>),
+    /// Give each node a verdict from its runs, and write a document to sign
+    Accept(Box<accept::Accept>),
     /// List the runs in a store
-    List(read::List),
+    List(Box<read::List>),
     /// Show one run
     Show(read::Show),
+    /// Print what a run's job has printed
+    Logs(logs::Logs),
+    /// Change a run's name, labels or note, or add what its flags forgot
+    Edit(Box<edit::Edit>),
     /// Show where a run's ranks were when it last stood still
     Stacks(read::Stacks),
     /// Follow a run's rate, progress and GPUs until it ends
@@ -108,19 +127,54 @@ enum Command {
     ReadStack { pid: i32 },
 }
 
+impl Command {
+    /// The others run beside a job that has started, and a file that is being edited must not stop them.
+    fn needs_team_settings(&self) -> bool {
+        !matches!(
+            self,
+            Self::Record(_)
+                | Self::Probe(_)
+                | Self::ReadStack { .. }
+                | Self::Sshd { .. }
+                | Self::Completions { .. }
+        )
+    }
+}
+
 fn main() -> ExitCode {
-    let (command, matches) = cli::parse();
+    let team = TeamSettings::read();
+    let (command, matches) = cli::parse::<Command>(
+        team.iter().fold(Command::command(), |command, team| team.as_defaults(command)),
+    );
+    let team_labels = match team {
+        Ok(team) => team.labels,
+        Err(error) if command.needs_team_settings() => {
+            cli::refuse(&text::printable_lines(&format!("{error:#}")))
+        }
+        Err(_) => Vec::new(),
+    };
     let outcome = match command {
         Command::Run { options, .. } if options.sidecar => return run::run(*options, Default::default()),
-        Command::Run { target, options } => return run::run(*options, target.settle(&matches).destination()),
+        Command::Run { target, mut options } => {
+            options.description.team_labels = team_labels;
+            return run::run(*options, target.settle(&matches).destination());
+        }
+        Command::Sweep(mut sweep) => {
+            sweep.target = sweep.target.settle(&matches);
+            block_on(sweep.run())
+        }
+        Command::Table(command) => block_on(command.run()),
+        Command::Accept(command) => block_on(command.run()),
+        Command::Logs(command) => block_on(command.run()),
+        Command::Edit(command) => block_on(command.run()),
         Command::Sshd { command } => return sshd::become_it(&command),
         Command::List(list) => block_on(list.run()),
         Command::Show(show) => block_on(show.run()),
         Command::Stacks(stacks) => block_on(stacks.run()),
-        Command::Parse(parse) => block_on(parse.run()),
+        Command::Parse(parse) => block_on(parse.run(team_labels)),
         Command::Download(command) => block_on(command.run()),
         Command::Attach(command) => block_on(command.run()),
-        Command::Submit(command) => block_on(command.run()),
+        Command::Submit(command) => block_on(command.run(team_labels)),
         Command::Evaluate(command) => block_on(command.run()),
         Command::Import(command) => block_on(command.run()),
         Command::Watch(command) => block_on(command.run()),
@@ -155,7 +209,7 @@ fn main() -> ExitCode {
         }
         Command::Record(target) => {
             let target = target.settle(&matches);
-            return recorder::record(async move || target.link().await, headline);
+            return recorder::record(async move || target.link().await, headline, stopping_rule);
         }
         Command::Probe(options) => probe::serve(&options),
         Command::ReadStack { pid } => hang::stacks::serve(pid),
@@ -192,6 +246,23 @@ fn stop_signal() -> anyhow::Result<impl Future<Output = ()>> {
     })
 }
 
+/// Becomes true at Ctrl-C. A second one is not held up by the cleaning. Each has its message.
+fn interruption(at_first: &'static str, at_second: String) -> anyhow::Result<Receiver<bool>> {
+    let (first, (raise, interrupted)) = (stop_signal()?, tokio::sync::watch::channel(false));
+    tokio::spawn(async move {
+        first.await;
+        let second = stop_signal();
+        user::say(at_first);
+        raise.send_replace(true);
+        second?.await;
+        user::say(&at_second);
+        std::process::exit(Exit::INTERRUPTED.0.into());
+        #[expect(unreachable_code, reason = "it gives the block its type")]
+        anyhow::Ok(())
+    });
+    Ok(interrupted)
+}
+
 /// `-` is standard input.
 fn read_input(path: &std::path::Path, limit_bytes: usize) -> anyhow::Result<Vec<u8>> {
     let read = match path == "-" {
@@ -220,5 +291,13 @@ fn print_raw(text: &str) -> anyhow::Result<()> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_two_flags_of_a_command_collide() {
+        <super::Command as clap::CommandFactory>::command().debug_assert();
     }
 }

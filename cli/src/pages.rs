@@ -1,7 +1,7 @@
 //! `trainmeter report` and `trainmeter serve`
 
 use crate::collect::{AccessFlags, address, become_a_service, gate};
-use crate::results::ResultsFlags;
+use crate::results::{ResultsFlags, RunArgument};
 use anyhow::{Context, Result};
 use std::io::IsTerminal;
 use std::net::SocketAddr;
@@ -10,15 +10,11 @@ use trainmeter_agent::user;
 use trainmeter_collector::listener::Listener;
 use trainmeter_collector::reader::no_run;
 use trainmeter_collector::web::WebApp;
-use trainmeter_model::run_id;
 use trainmeter_model::text::pretty_json;
 use trainmeter_render::report;
 
 #[derive(clap::Args)]
 pub struct Report {
-    /// The run, as `list` names it; it may still be running
-    #[arg(value_parser = run_id)]
-    id: String,
     /// Where the page goes [default: standard output, or on a terminal ID.html]
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -26,16 +22,16 @@ pub struct Report {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    results: ResultsFlags,
+    run: RunArgument,
 }
 
 impl Report {
     pub async fn run(self) -> Result<()> {
-        let results = self.results.open().await?;
-        let view = results.view(&self.id).await?.with_context(|| no_run(&*results, &self.id))?;
+        let (results, id) = self.run.for_reading().await?;
+        let view = results.view(&id).await?.with_context(|| no_run(&*results, &id))?;
         let text = if self.json { pretty_json(&view) } else { report::render(&view.result, &view.details) };
         let for_a_person =
-            (std::io::stdout().is_terminal() && !self.json).then(|| format!("{}.html", self.id).into());
+            (std::io::stdout().is_terminal() && !self.json).then(|| format!("{id}.html").into());
         let Some(path) = self.output.or(for_a_person).filter(|path| path != "-") else {
             return crate::print(&text);
         };

@@ -40,7 +40,8 @@ pub struct Parse {
 }
 
 impl Parse {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(mut self, team_labels: Vec<(String, String)>) -> Result<()> {
+        self.description.team_labels = team_labels;
         self.description.check();
         let cannot_read = || format!("cannot read {}", self.log.display());
         let (mut input, stem): (Box<dyn Read>, _) = match self.log.to_str() {

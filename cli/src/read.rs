@@ -1,91 +1,93 @@
 //! `trainmeter list`, `show` and `stacks`
 
+use crate::format::{FormatFlags, RowFormat};
 use crate::print;
-use crate::results::ResultsFlags;
-use crate::selection::{QueryFlags, catalog};
+use crate::results::RunArgument;
+use crate::selection::RunsFlags;
 use anyhow::{Context, Result};
-use futures::{StreamExt, TryStreamExt};
 use trainmeter_agent::user;
 use trainmeter_collector::reader::no_run;
 use trainmeter_model::text::pretty_json;
-use trainmeter_model::{RunQuery, RunResult, run_id};
-use trainmeter_render::{stacks, summary, table};
+use trainmeter_model::{RunResult, sort_runs};
+use trainmeter_render::{list, stacks, summary};
 
 #[derive(clap::Args)]
 pub struct List {
+    /// A field, a label or a metric, with - before it for the highest first, such as -throughput [default: started]
+    #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
+    sort: Option<String>,
+    /// The fields, labels and metrics to show, such as id,bs,throughput,loss
+    #[arg(long, value_name = "KEYS", value_delimiter = ',')]
+    columns: Vec<String>,
     #[command(flatten)]
-    query: QueryFlags,
-    /// Print each run's main figures as JSON
-    #[arg(long)]
-    json: bool,
+    format: FormatFlags,
     /// With --json, each run's whole result, which takes a request for each
-    #[arg(long, requires = "json")]
+    #[arg(long, requires = "formats", conflicts_with_all = ["csv", "markdown", "columns"])]
     whole: bool,
     #[command(flatten)]
-    results: ResultsFlags,
+    runs: RunsFlags,
 }
 
 #[derive(clap::Args)]
 pub struct Show {
-    /// The run, as `list` names it
-    #[arg(value_parser = run_id)]
-    id: String,
     /// Print the whole result
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    results: ResultsFlags,
+    run: RunArgument,
 }
 
 #[derive(clap::Args)]
 pub struct Stacks {
-    /// The run, as `list` names it
-    #[arg(value_parser = run_id)]
-    id: String,
     /// Print them as JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    results: ResultsFlags,
+    run: RunArgument,
 }
 
 impl List {
     pub async fn run(self) -> Result<()> {
-        let results = self.results.open().await?;
-        let (mut runs, query) = (catalog(&*results).await?.runs, self.query.query());
-        let is_empty = runs.is_empty();
-        if query != RunQuery::default() {
-            runs = results.select(&runs, &query).await?;
-        }
+        let (order, columns) = (self.sort.as_deref(), &self.columns);
+        let keys = columns.iter().map(String::as_str).chain(order.map(|order| order.trim_start_matches('-')));
         // The process ends next, and freeing a large store's runs would take a tenth of its time.
-        match &*runs.leak() {
-            runs if self.whole => {
-                let whole = futures::stream::iter(runs).map(|run| results.look_up(&run.id)).buffered(32);
-                print(&pretty_json(&Vec::from_iter(
-                    whole.try_collect::<Vec<_>>().await?.into_iter().flatten(),
-                )))
+        let chosen = Box::leak(Box::new(self.runs.choose(keys).await?));
+        sort_runs(&mut chosen.runs, order.unwrap_or(""));
+        let runs = &chosen.runs;
+        print(&match self.format.get() {
+            RowFormat::Json if self.whole => pretty_json(&chosen.whole().await?),
+            RowFormat::Json if columns.is_empty() => pretty_json(runs),
+            RowFormat::Json => {
+                let rows =
+                    runs.iter().map(|run| columns.iter().map(|key| (key.clone(), run.value(key))).collect());
+                pretty_json(&rows.collect::<Vec<serde_json::Value>>())
             }
-            runs if self.json => print(&pretty_json(&runs)),
-            [] => {
-                user::say(&format!("there are no {}runs in {results}", if is_empty { "" } else { "such " }));
-                Ok(())
+            RowFormat::Csv => list::csv(runs, columns),
+            _ if runs.is_empty() => {
+                user::say(&format!(
+                    "there are no {}runs in {}",
+                    if chosen.had_runs { "such " } else { "" },
+                    chosen.results
+                ));
+                String::new()
             }
-            runs => print(&table::runs(runs)),
-        }
+            RowFormat::Markdown => list::markdown(runs, columns),
+            RowFormat::Text => list::text(runs, columns),
+        })
     }
 }
 
 impl Show {
     pub async fn run(self) -> Result<()> {
-        let results = self.results.open().await?;
-        print_result(&results.show(&self.id).await?, Some(&results.locate(&self.id)), self.json)
+        let (results, id) = self.run.for_reading().await?;
+        print_in_full(&results.show(&id).await?, &results.locate(&id), self.json)
     }
 }
 
 impl Stacks {
     pub async fn run(self) -> Result<()> {
-        let (results, id) = (self.results.open().await?, &self.id);
-        let view = results.view(id).await?.with_context(|| no_run(&*results, id))?;
+        let (results, id) = &self.run.for_reading().await?;
+        let view = results.view(id).await?.with_context(|| no_run(&**results, id))?;
         let found = view.details.stacks.with_context(|| {
             format!("{id} has no stacks: they are read when a job stands still, which `run --hang-after` can make sooner")
         })?;
@@ -95,4 +97,8 @@ impl Stacks {
 
 pub fn print_result(result: &RunResult, location: Option<&str>, json: bool) -> Result<()> {
     print(&if json { pretty_json(result) } else { summary::render(result, location) + "\n" })
+}
+
+pub fn print_in_full(result: &RunResult, location: &str, json: bool) -> Result<()> {
+    print(&if json { pretty_json(result) } else { summary::render_in_full(result, Some(location)) + "\n" })
 }

@@ -8,16 +8,18 @@ use anyhow::{Result, ensure};
 use std::io::{self, IsTerminal};
 use trainmeter_agent::{cli, user};
 use trainmeter_collector::ingest::Collector;
+use trainmeter_collector::reader::RunName;
+use trainmeter_model::RunQuery;
 use trainmeter_model::text::{plural, pretty_json};
-use trainmeter_model::{RunQuery, run_id};
-use trainmeter_render::table;
+use trainmeter_proto::names;
+use trainmeter_render::list;
 use trainmeter_store::archive;
 
 #[derive(clap::Args)]
 pub struct Delete {
-    /// The runs, as `list` names them
-    #[arg(value_name = "ID", required = true, value_parser = run_id)]
-    ids: Vec<String>,
+    /// The runs: each an id, a part that only its id has, `last`, or its folder
+    #[arg(value_name = "ID", required = true)]
+    ids: Vec<RunName>,
     #[command(flatten)]
     removal: Removal,
 }
@@ -50,24 +52,35 @@ struct Removal {
 
 impl Delete {
     pub async fn run(self) -> Result<()> {
-        self.removal.run(RunQuery { ids: self.ids, ..RunQuery::default() }).await
+        self.removal.run(&self.ids, RunQuery::default()).await
     }
 }
 
 impl Prune {
     pub async fn run(self) -> Result<()> {
-        self.removal.run(self.query.for_deleting()).await
+        self.removal.run(&[], self.query.for_deleting()).await
     }
 }
 
 impl Removal {
     /// A script that has named its runs is not asked.
-    async fn run(&self, query: RunQuery) -> Result<()> {
-        let (store, are_named) = (&self.store.for_reading().await?, !query.ids.is_empty());
+    async fn run(&self, given: &[RunName], query: RunQuery) -> Result<()> {
+        let ((store, ids), are_named) =
+            (self.store.with_runs(given, self.lease.lease).await?, !given.is_empty());
+        let is_asked = !self.yes && io::stdin().is_terminal();
+        for (name, id) in given.iter().zip(&ids).filter(|_| !is_asked && !self.dry_run) {
+            // A script that deletes `run-1` a second time must not hit `run-10`.
+            if let RunName::Word(word) = name {
+                let is_sure = word == id || names::is_ending_of(word, id) || (word == "last" && self.yes);
+                let fix = if word == "last" { "add --yes" } else { "give its whole id" };
+                ensure!(is_sure, "there is no run {word}, so nothing was deleted; if you mean {id}, {fix}");
+            }
+        }
+        let (store, query) = (&store, RunQuery { ids, ..query });
         let runs =
             &selection::ended(&*Collector::reader(store.clone(), self.lease.lease), &query).await?.runs;
         if self.json || !runs.is_empty() {
-            print(&if self.json { pretty_json(&runs) } else { table::runs(runs) })?;
+            print(&if self.json { pretty_json(&runs) } else { list::text(runs, &[]) })?;
         }
         let which = format!("{} from {store}", plural(runs.len(), "run"));
         if runs.is_empty() || self.dry_run {
@@ -78,7 +91,7 @@ impl Removal {
             });
             return Ok(());
         }
-        if !self.yes && io::stdin().is_terminal() {
+        if is_asked {
             eprint!("Delete {which}? [y/N] ");
             let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
             ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was deleted");

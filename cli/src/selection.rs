@@ -1,16 +1,25 @@
 //! The flags that choose runs, which are the same in every command.
 
+use crate::results::{Results, ResultsFlags};
 use anyhow::{Result, ensure};
+use futures::{StreamExt, TryStreamExt};
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 use trainmeter_agent::{cli, user};
-use trainmeter_collector::reader::RunReader;
-use trainmeter_model::{RunQuery, RunSummary, Status, key_value, status};
+use trainmeter_collector::reader::{self, RunName, RunReader, Selection, View, no_run};
+use trainmeter_model::matrix::{CASE_LABEL, SERIES_LABEL};
+use trainmeter_model::{
+    RunQuery, RunResult, RunSummary, Since, Status, check_key, key_value, last, since, status,
+};
 use trainmeter_store::catalog::Catalog;
+
+const READS_AT_ONCE: usize = 32;
 
 #[derive(clap::Args)]
 pub struct QueryFlags {
     /// Only runs of this name
-    #[arg(long)]
+    #[arg(long, help_heading = "Choosing runs")]
     name: Option<String>,
     #[command(flatten)]
     pub filters: Filters,
@@ -18,6 +27,7 @@ pub struct QueryFlags {
 
 /// All but the name, which `gate` takes as its argument.
 #[derive(clap::Args)]
+#[command(next_help_heading = "Choosing runs")]
 pub struct Filters {
     /// Only runs with this label, such as branch=main; may be repeated
     #[arg(long, value_name = "K=V", value_parser = key_value)]
@@ -28,6 +38,24 @@ pub struct Filters {
     /// Only runs that ended longer ago than this, such as 30d
     #[arg(long, value_name = "DURATION", value_parser = age)]
     older_than: Option<Age>,
+    /// Only runs that ended within this time or since this date, such as 7d or 2026-12-01, or still go on
+    #[arg(long, value_name = "WHEN", value_parser = since)]
+    since: Option<Since>,
+    /// Only runs on this node; may be repeated, for any of several
+    #[arg(long, value_delimiter = ',')]
+    node: Vec<String>,
+    /// Only runs on this model of GPU, such as H100; may be repeated, for any of several
+    #[arg(long, value_name = "MODEL", value_delimiter = ',')]
+    gpu: Vec<String>,
+    /// Only runs with this kind of finding; may be repeated, for any of several
+    #[arg(long, value_name = "KIND", value_delimiter = ',')]
+    finding: Vec<String>,
+    /// Only runs that meet these terms, such as 'loss<2' or user=ada,torch=2.8; may be repeated
+    #[arg(long = "where", value_name = "TERMS", value_parser = terms)]
+    terms: Vec<String>,
+    /// Only so many of the newest runs that pass the other filters
+    #[arg(long, value_name = "N", value_parser = last)]
+    last: Option<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,31 +70,150 @@ fn age(text: &str) -> Result<Age, String> {
     Ok(Age { duration: trainmeter_model::age(text)?, is_ambiguous })
 }
 
+fn terms(text: &str) -> Result<String, String> {
+    text.parse::<RunQuery>().map(|_| text.into())
+}
+
 impl Filters {
-    pub fn query(&self) -> RunQuery {
-        let older_than = self.older_than.map(|age| age.duration);
-        RunQuery {
-            labels: self.label.clone(),
-            statuses: self.status.clone(),
-            older_than,
-            ..RunQuery::default()
+    /// With that of a selection, which the flags narrow.
+    pub fn added_to(&self, mut query: RunQuery) -> RunQuery {
+        let fields = [("node", &self.node), ("gpu", &self.gpu), ("finding", &self.finding)];
+        let fields = fields
+            .iter()
+            .flat_map(|(key, values)| values.iter().map(move |value| format!("run.{key}={value}")));
+        for term in
+            fields.chain(self.terms.iter().flat_map(|terms| terms.split(',')).map(|term| term.trim().into()))
+        {
+            query.add_term(&term).unwrap_or_else(|reason| cli::refuse(&reason));
         }
+        query.labels.extend(self.label.clone());
+        query.statuses.extend(&self.status);
+        let older_than = self.older_than.map(|age| age.duration).or(query.older_than);
+        RunQuery { older_than, since: self.since.or(query.since), last: self.last.or(query.last), ..query }
     }
 }
 
 impl QueryFlags {
+    pub fn added_to(&self, query: RunQuery) -> RunQuery {
+        let query = self.filters.added_to(query);
+        RunQuery { name: self.name.clone().or(query.name.clone()), ..query }
+    }
+
     pub fn query(&self) -> RunQuery {
-        RunQuery { name: self.name.clone(), ..self.filters.query() }
+        self.added_to(RunQuery::default())
     }
 
     /// Exits with 2 if the query could delete far more than was meant.
     pub fn for_deleting(&self) -> RunQuery {
-        if self.filters.older_than.is_some_and(|age| age.is_ambiguous) {
+        let in_terms = self
+            .filters
+            .terms
+            .iter()
+            .flat_map(|terms| terms.split(','))
+            .filter_map(|term| term.trim().split_once('='));
+        let in_terms =
+            in_terms.filter(|(key, _)| key.starts_with("older")).filter_map(|(_, text)| age(text).ok());
+        if in_terms.chain(self.filters.older_than).any(|age| age.is_ambiguous) {
             cli::refuse(
                 "in --older-than, `m` could mean minutes or months, so nothing was deleted; write it as in 1min or 1month",
             );
         }
         self.query()
+    }
+}
+
+/// A selection, the flags that narrow it, and where its runs are.
+#[derive(clap::Args)]
+pub struct RunsFlags {
+    /// Ids with commas between them, a name, or terms such as name=bert,since=7d [default: all runs]
+    selection: Option<Selection>,
+    #[command(flatten)]
+    query: QueryFlags,
+    #[command(flatten)]
+    results: ResultsFlags,
+}
+
+pub struct Chosen {
+    pub results: Results,
+    /// Oldest first.
+    pub runs: Vec<RunSummary>,
+    /// Whether any run was there to choose from.
+    pub had_runs: bool,
+    /// The ids of runs that may belong among them.
+    pub unreadable: Vec<String>,
+    folders: Vec<Arc<View>>,
+}
+
+impl RunsFlags {
+    /// `keys` are to be looked up in the runs, and must mean something.
+    pub async fn choose(&self, keys: impl IntoIterator<Item = &str>) -> Result<Chosen> {
+        let mut selection = self.selection.clone().unwrap_or_default();
+        let results = self.results.open_selections([&mut selection]).await?;
+        let mut query = self.query.added_to(selection.query.clone());
+        let has_only_folders =
+            !selection.names.is_empty() && selection.names.len() == selection.folders.len();
+        let Catalog { mut runs, unreadable, .. } =
+            if has_only_folders { Catalog::default() } else { catalog(&*results).await? };
+        match &selection.names[..] {
+            [RunName::Word(word)]
+                if runs.iter().all(|run| run.id != *word) && runs.iter().any(|run| run.name == *word) =>
+            {
+                query.name = Some(word.clone())
+            }
+            _ => query.ids = selection.ids(&*results, &Default::default()).await?,
+        }
+        if let Some(id) = query.ids.iter().find(|id| runs.iter().all(|run| run.id != **id)) {
+            anyhow::bail!(no_run(&*results, id));
+        }
+        for view in &selection.folders {
+            runs.retain(|run| run.id != view.result.id);
+            runs.push(RunSummary::of(&view.result));
+            query.ids.push(view.result.id.clone());
+        }
+        reader::check(&query, &runs)?;
+        keys.into_iter().try_for_each(|key| check_key(key, &runs)).map_err(anyhow::Error::msg)?;
+        let unreadable = unreadable.into_iter().map(|(id, _)| id).filter(|_| query.ids.is_empty()).collect();
+        let had_runs = !runs.is_empty();
+        if query != RunQuery::default() {
+            runs = results.select(&runs, &query).await?;
+        }
+        Ok(Chosen { results, runs, had_runs, unreadable, folders: selection.folders })
+    }
+
+    pub fn title(&self) -> Option<&str> {
+        self.selection.as_ref().map(|selection| selection.text.as_str())
+    }
+}
+
+impl Chosen {
+    /// It takes a request for each.
+    pub async fn whole(&self) -> Result<Vec<RunResult>> {
+        let read = async |run: &RunSummary| match self.folders.iter().find(|view| view.result.id == run.id) {
+            Some(view) => Ok(Some(view.result.clone())),
+            None => self.results.look_up(&run.id).await,
+        };
+        let found: Vec<_> =
+            futures::stream::iter(&self.runs).map(read).buffered(READS_AT_ONCE).try_collect().await?;
+        Ok(found.into_iter().flatten().collect())
+    }
+
+    /// The whole results of those that have ended. Of a series' case that was run again, only the latest counts.
+    pub async fn ended(&mut self) -> Result<Vec<RunResult>> {
+        leave_out_running(&mut self.runs);
+        let case = |run: &RunSummary| {
+            Some((run.labels.get(SERIES_LABEL)?.clone(), run.labels.get(CASE_LABEL)?.clone()))
+        };
+        let latest =
+            HashMap::<_, _>::from_iter(self.runs.iter().filter_map(|run| Some((case(run)?, run.id.clone()))));
+        self.runs.retain(|run| case(run).is_none_or(|case| latest[&case] == run.id));
+        ensure!(!self.runs.is_empty(), "there are no such runs in {}", self.results);
+        self.whole().await
+    }
+}
+
+pub fn leave_out_running(runs: &mut Vec<RunSummary>) {
+    for run in runs.extract_if(.., |run| run.status == Status::Running) {
+        user::say(&format!("left out, still running: {}", run.id));
     }
 }
 
@@ -78,10 +225,11 @@ pub async fn ended(reader: &dyn RunReader, query: &RunQuery) -> Result<Catalog> 
         ensure!(run.status != Status::Running, "{id} is still running");
         found.runs.push(RunSummary::of(&run));
     }
-    found.runs = reader.select(&found.runs, query).await?;
-    for run in found.runs.extract_if(.., |run| run.status == Status::Running) {
-        user::say(&format!("left out, still running: {}", run.id));
+    if query.ids.is_empty() {
+        reader::check(query, &found.runs)?;
     }
+    found.runs = reader.select(&found.runs, query).await?;
+    leave_out_running(&mut found.runs);
     Ok(found)
 }
 

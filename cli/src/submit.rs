@@ -1,5 +1,6 @@
 //! `trainmeter submit` and `trainmeter evaluate`
 
+use crate::accept::{AcceptFlags, exit_by};
 use crate::kubernetes::print_manifests;
 use crate::results::{ResultsFlags, through};
 use anyhow::{Context, Result, ensure};
@@ -7,11 +8,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use tokio::sync::watch;
 use trainmeter_agent::user;
+use trainmeter_analysis::accept::Fitness;
 use trainmeter_compat::{self as compat, Evaluation, ListSettings, Options};
 use trainmeter_kubernetes::cluster::Cluster;
 use trainmeter_kubernetes::file::{self, File};
-use trainmeter_kubernetes::plan::{Plan, SERIES_LABEL, TAG_LABEL};
+use trainmeter_kubernetes::plan::{Plan, TAG_LABEL};
 use trainmeter_kubernetes::submit::{self, Interrupted, LaunchFlags, Site, Terminal};
+use trainmeter_model::RunResult;
+use trainmeter_model::matrix::SERIES_LABEL;
 use trainmeter_store::backend::{Access, Location};
 
 #[derive(clap::Args)]
@@ -24,6 +28,8 @@ pub struct Submit {
     resume: Option<Option<String>>,
     #[command(flatten)]
     options: Options,
+    #[command(flatten)]
+    judging: AcceptFlags,
     #[command(flatten)]
     launcher: Launcher,
 }
@@ -76,6 +82,7 @@ impl Launcher {
         file: Option<&File>,
         site: Option<Site>,
         list: Option<ListSettings>,
+        judging: &AcceptFlags,
     ) -> Result<()> {
         let (flags, results, list) = (&self.flags, &self.results, list.unwrap_or_default());
         submit::prepare(
@@ -101,9 +108,14 @@ impl Launcher {
         if flags.detach && (archive.is_some() || plan.jobs.iter().any(|job| job.post.is_some())) {
             user::say("warning: with --detach, nothing is post-processed or archived");
         }
-        let outcome =
-            submit::run(&plan, file, &site, flags, Terminal { print: crate::print, interruption }).await;
-        outcome.map_err(exit_if_interrupted)
+        let accept = |runs: &[&RunResult], nodes, subject: &str| {
+            judging.judge(runs, &judging.criteria(None, nodes), subject)
+        };
+        let terminal = Terminal { accept: &accept, print: crate::print, interruption };
+        match submit::run(&plan, file, &site, flags, terminal).await.map_err(exit_if_interrupted)? {
+            Some(Fitness::Fail) => exit_by(Fitness::Fail),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -111,25 +123,14 @@ pub fn exit_if_interrupted(error: anyhow::Error) -> anyhow::Error {
     if error.is::<Interrupted>() { anyhow::Error::msg(crate::Exit::INTERRUPTED) } else { error }
 }
 
-/// Becomes true at Ctrl-C. A second one is not held up by the cleaning.
 pub fn interruption() -> Result<watch::Receiver<bool>> {
-    let (first, (raise, interrupted)) = (crate::stop_signal()?, watch::channel(false));
-    tokio::spawn(async move {
-        first.await;
-        let second = crate::stop_signal();
-        user::say("interrupted; removing what was created");
-        raise.send_replace(true);
-        second?.await;
-        user::say(&format!("stopped; what is left in the cluster has the label {TAG_LABEL}"));
-        std::process::exit(crate::Exit::INTERRUPTED.0.into());
-        #[expect(unreachable_code, reason = "it gives the block its type")]
-        anyhow::Ok(())
-    });
-    Ok(interrupted)
+    let left = format!("stopped; what is left in the cluster has the label {TAG_LABEL}");
+    crate::interruption("interrupted; removing what was created", left)
 }
 
 impl Submit {
-    pub async fn run(mut self) -> Result<()> {
+    pub async fn run(mut self, team_labels: Vec<(String, String)>) -> Result<()> {
+        self.options.common.team_labels = team_labels;
         let file = File::parse(
             &self.file.display().to_string(),
             &crate::read_input(&self.file, trainmeter_proto::limits::SETTINGS_BYTES)?,
@@ -138,6 +139,10 @@ impl Submit {
         let (mut plan, mut list) = compat::read(&file, &mut self.options);
         file::check([&file])?;
         ensure!(self.resume.is_none() || plan.series.is_some(), "only a benchmark file can be resumed");
+        ensure!(
+            plan.needs_nodes || !self.judging.is_given(),
+            "--min, --tolerance and --output are for a benchmark with `nodes`"
+        );
         let site = self.launcher.connect(&plan).await?;
 
         if let Some((site, (name, _))) = site.as_ref().zip(plan.series.as_ref()) {
@@ -165,7 +170,7 @@ impl Submit {
             plan.jobs.extend(list.jobs(&configs, &mut self.options));
             file::check(&configs)?;
         }
-        self.launcher.launch(plan, Some(&file), site, settings).await
+        self.launcher.launch(plan, Some(&file), site, settings, &self.judging).await
     }
 }
 
@@ -173,6 +178,6 @@ impl Evaluate {
     pub async fn run(self) -> Result<()> {
         let plan = self.evaluation.plan();
         let site = self.launcher.connect(&plan).await?;
-        self.launcher.launch(plan, None, site, None).await
+        self.launcher.launch(plan, None, site, None, &AcceptFlags::default()).await
     }
 }

@@ -3,10 +3,15 @@
 mod causes;
 pub mod columns;
 mod details;
+mod edit;
 pub mod errors;
+mod fields;
 mod figures;
 pub mod hangs;
 mod lease;
+pub mod matrix;
+mod output;
+mod provenance;
 mod query;
 mod ranks;
 mod result;
@@ -16,7 +21,8 @@ mod terms;
 pub mod text;
 
 pub use {
-    causes::*, details::*, figures::*, lease::*, query::*, ranks::*, result::*, row::*, summary::*, terms::*,
+    causes::*, details::*, edit::*, fields::*, figures::*, lease::*, output::*, provenance::*, query::*,
+    ranks::*, result::*, row::*, summary::*, terms::*,
 };
 
 /// Declares a module for each name, and `$list` with each module's `$item` in the same order.

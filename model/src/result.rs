@@ -1,12 +1,12 @@
 //! The content of `result.json`. Keys are only ever added.
 
 use crate::{
-    EndReason, Figures, FindingKind, GapKind, GpuFigure, HostFigure, Member, RankResult, RateScope, RateUnit,
-    Status, StepParts,
+    EndReason, Figures, FindingKind, GapKind, GpuFigure, HostFigure, Member, Provenance, RankResult,
+    RateScope, RateUnit, Status, StepParts,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub const SCHEMA_VERSION: u32 = 1;
 
@@ -37,6 +37,19 @@ pub struct RunResult {
     pub started_unix_ms: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub accepted: Option<Acceptance>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+    /// `edit` keeps it out of baselines.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub excluded: bool,
+    /// That of the member which names the run.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub command: Vec<String>,
+    #[serde(skip_serializing_if = "Provenance::is_empty")]
+    pub provenance: Provenance,
+    /// How many ranks there were.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub world_size: Option<u32>,
     pub attempts: Vec<AttemptResult>,
     pub steps: Steps,
     pub throughput: Vec<Throughput>,
@@ -68,6 +81,19 @@ pub struct RunResult {
 }
 
 impl RunResult {
+    /// Where the job's agents ran. A launcher's node counts only if it has GPUs of the job, or there is no other.
+    pub fn nodes(&self) -> BTreeSet<&str> {
+        let of = |of_launchers: bool| {
+            let attempts =
+                self.attempts.iter().filter(move |attempt| attempt.member.is_launcher() == of_launchers);
+            attempts.map(|attempt| attempt.node.as_str()).filter(|node| !node.is_empty())
+        };
+        let mut nodes = BTreeSet::from_iter(of(false));
+        let is_alone = nodes.is_empty();
+        nodes.extend(of(true).filter(|node| is_alone || self.gpus.iter().any(|gpu| gpu.node == *node)));
+        nodes
+    }
+
     pub fn crash(&self) -> Option<&Finding> {
         self.findings.iter().find(|finding| finding.kind == FindingKind::CRASH)
     }

@@ -1,7 +1,8 @@
-//! The part of a result that lists need. Its size does not grow with the job's.
+//! The part of a result that lists need. Of it, only the nodes' names grow with the job's size.
 
 use crate::{
-    Acceptance, Completeness, Efficiency, EndReason, FindingKind, RunResult, Status, Steps, Throughput,
+    Acceptance, Completeness, Efficiency, EndReason, FindingKind, Provenance, RunResult, Status, Steps,
+    Throughput,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -29,6 +30,15 @@ pub struct RunSummary {
     pub started_unix_ms: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub accepted: Option<Acceptance>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub excluded: bool,
+    pub nodes: Vec<String>,
+    #[serde(skip_serializing_if = "Provenance::is_empty")]
+    pub provenance: Provenance,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub world_size: Option<u32>,
     pub steps: Steps,
     pub throughput: Vec<Throughput>,
     pub efficiency: Efficiency,
@@ -61,6 +71,11 @@ impl RunSummary {
             stored_at: result.stored_at.clone(),
             started_unix_ms: result.started_unix_ms,
             accepted: result.accepted.clone(),
+            note: result.note.clone(),
+            excluded: result.excluded,
+            nodes: result.nodes().into_iter().map(Into::into).collect(),
+            provenance: result.provenance.clone(),
+            world_size: result.world_size,
             steps: result.steps.clone(),
             throughput: result.throughput.clone(),
             efficiency: result.efficiency.clone(),
@@ -81,9 +96,19 @@ impl RunSummary {
 
     /// The summary as a result, for a run of which nothing else is left.
     pub fn to_result(&self) -> RunResult {
-        let Self { id, name, labels, status, throughput, metrics, complete, .. } = self.clone();
+        let Self { id, name, labels, status, throughput, metrics, complete, provenance, .. } = self.clone();
         let completeness = Completeness { complete, ..Completeness::default() };
-        RunResult { id, name, labels, status, throughput, metrics, completeness, ..RunResult::default() }
+        RunResult {
+            id,
+            name,
+            labels,
+            status,
+            throughput,
+            metrics,
+            completeness,
+            provenance,
+            ..RunResult::default()
+        }
     }
 
     /// Whether the job ran to its end. A saved log counts as having done so, unless a finding says otherwise.
@@ -91,6 +116,10 @@ impl RunSummary {
         matches!(self.status, Status::Succeeded | Status::Unknown)
             && self.end_reason != Some(EndReason::Terminated)
             && !self.finding_kinds.iter().any(FindingKind::spoils_the_run)
+    }
+
+    pub fn fits_a_baseline(&self) -> bool {
+        self.is_good() && !self.excluded
     }
 
     /// A key that sorts runs from the oldest. Imported runs come first, by their ids, which hold their dates.

@@ -71,6 +71,8 @@ words! {
         Exited, Signal, Killed, OomKilled, NotStarted, Restarted,
         /// The job was told to stop from outside. It may still have exited with 0.
         Terminated,
+        /// The agent ended the job, once it had been measured for as long as was asked.
+        Stopped,
         Evicted, Preempted, Suspended, WentSilent, AgentsMissing, LogEnded
     }
 }
@@ -133,6 +135,10 @@ impl Member {
 
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    pub fn is_launcher(&self) -> bool {
+        self.0.starts_with("launcher-")
     }
 }
 

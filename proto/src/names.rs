@@ -4,6 +4,8 @@
 pub const IMPORTED_LABEL: &str = "imported";
 /// An attachment of this name makes its run the baseline of `gate`.
 pub const ACCEPTANCE_FILE: &str = "trainmeter-baseline.json";
+/// One of this name changes its run, as `edit` does.
+pub const EDIT_FILE: &str = "trainmeter-edit.json";
 const MAX_ID_BYTES: usize = 128;
 const MAX_STEM_BYTES: usize = 64;
 const MAX_KEY_BYTES: usize = 512;
@@ -40,6 +42,11 @@ pub fn is_indirect_key(key: &str) -> bool {
 pub fn stem_and_minute(id: &str) -> Option<(&str, &str)> {
     let (stem, minute) = id.rsplit_once('-').filter(|(_, suffix)| suffix.len() == 4)?.0.rsplit_once('-')?;
     (minute.len() == 12 && minute.bytes().all(|byte| byte.is_ascii_digit())).then_some((stem, minute))
+}
+
+/// Whether it has the random end of an id that we made, and so cannot have been meant for another run.
+pub fn is_ending_of(part: &str, id: &str) -> bool {
+    stem_and_minute(id).is_some() && part.len() >= 4 && id.ends_with(part)
 }
 
 pub fn check_run_key(key: &str) -> Result<(), String> {

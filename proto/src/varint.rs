@@ -48,7 +48,7 @@ pub fn count(bytes: &[u8]) -> Option<usize> {
 }
 
 /// Unless it is cut short, too long or has needless bytes.
-#[inline]
+#[inline(always)]
 pub fn take_shortest(bytes: &mut &[u8]) -> Option<u64> {
     let (mut value, mut shift) = (0, 0);
     loop {

@@ -1,5 +1,6 @@
 //! A comparison for a terminal, a pull request or a CI system.
 
+use crate::grid::markdown_text as plain;
 use std::collections::BTreeSet;
 use trainmeter_analysis::compare::{Check, Comparison, Difference, Verdict};
 use trainmeter_model::text::tidy;
@@ -25,10 +26,6 @@ pub fn text(comparison: &Comparison) -> String {
 }
 
 pub fn markdown(comparison: &Comparison) -> String {
-    let plain = |text: &str| {
-        let escaped = |c: char| if "\\`*_[]<>|&@#~$".contains(c) { format!("\\{c}") } else { c.into() };
-        String::from_iter(printable(text).chars().map(escaped))
-    };
     let row = |cells: [&str; 3]| format!("| {} |\n", cells.map(plain).join(" | "));
     let mut text = format!(
         "**{}**: {}\n\n| Check | Verdict | Detail |\n|---|---|---|\n",

@@ -15,10 +15,11 @@ fn model(result: &RunResult) -> Option<String> {
     Some(format!("{}{version}", result.labels.get("model")?))
 }
 
-/// The first few that are single values.
+/// The first few that are single values, and the losses before the others.
 pub fn metrics(metrics: &Map<String, Value>) -> Option<String> {
     const MOST: usize = 8;
-    let metrics = trainmeter_proto::json::leaves(metrics);
+    let mut metrics = trainmeter_proto::json::leaves(metrics);
+    metrics.sort_by_key(|(name, _)| (name != "loss", !name.to_lowercase().ends_with("loss")));
     let shown = metrics.iter().filter_map(|(name, value)| match value {
         Value::Number(value) if value.is_f64() => Some(format!("{name} {}", number(value.as_f64()?))),
         Value::Number(_) | Value::Bool(_) => Some(format!("{name} {value}")),
@@ -33,6 +34,15 @@ pub fn metrics(metrics: &Map<String, Value>) -> Option<String> {
 
 /// `location` says where the run's files are, if it has any.
 pub fn render(result: &RunResult, location: Option<&str>) -> String {
+    render_with(result, Vec::new(), location)
+}
+
+/// Also what whoever has just started the job knows already.
+pub fn render_in_full(result: &RunResult, location: Option<&str>) -> String {
+    render_with(result, crate::circumstances::of(result), location)
+}
+
+fn render_with(result: &RunResult, more: Vec<(&str, String)>, location: Option<&str>) -> String {
     let mut text = printable(&headline(result));
     let mut section = |title: &str, lines: Vec<String>| {
         let more = lines.len().checked_sub(MOST_LISTED).filter(|&more| more > 0);
@@ -76,6 +86,9 @@ pub fn render(result: &RunResult, location: Option<&str>) -> String {
     );
     section("not checked", not_checked(result).into_iter().filter(|_| !result.gpus.is_empty()).collect());
     section("gaps", gaps(result));
+    more.into_iter()
+        .filter(|(_, line)| !line.is_empty())
+        .for_each(|(title, line)| section(title, vec![line]));
     section("files", location.map(str::to_owned).into_iter().collect());
     text
 }

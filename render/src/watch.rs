@@ -1,6 +1,6 @@
 //! A running run on one screen.
 
-use crate::{summary, table};
+use crate::{grid, summary};
 use std::collections::BTreeMap;
 use trainmeter_model::text::{self, duration, number};
 use trainmeter_model::{GpuNow, RateUnit, RunResult};
@@ -74,7 +74,7 @@ fn members(result: &RunResult, gpus: &[GpuNow]) -> String {
     };
     let more =
         if left_out > 0 { format!("and {left_out} more, which are no less busy\n") } else { String::new() };
-    table::aligned(members.iter().take(MOST_MEMBERS).map(row)) + &more
+    grid::aligned(members.iter().take(MOST_MEMBERS).map(row)) + &more
 }
 
 pub fn frame(result: &RunResult) -> String {

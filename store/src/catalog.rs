@@ -5,7 +5,7 @@ use crate::derive;
 use crate::folder::RunFolder;
 use crate::hold::{Hold, Need};
 use crate::records::Listing;
-use crate::result_file::{Stored, run_folders, stored};
+use crate::result_file::{Stored, stored};
 use anyhow::{Context, Result, bail, ensure};
 use trainmeter_model::{Lease, RunResult, RunSummary, Status};
 
@@ -97,13 +97,6 @@ pub async fn show(store: &Store, id: &str, lease: Lease) -> Result<RunResult> {
         Lookup::Foreign => {
             bail!("{} was not written by trainmeter", store.locate(&format!("{id}/{}", layout::RESULT)))
         }
-        Lookup::Nothing => {
-            let mut alike = run_folders(store, &[]).await?;
-            alike.retain(|folder| folder.starts_with(id) && folder != id);
-            match alike.last() {
-                Some(latest) => bail!("there is no run {id} in {store}; did you mean {latest}?"),
-                None => bail!("there is no run {id} in {store}; `trainmeter list` shows what there is"),
-            }
-        }
+        Lookup::Nothing => bail!("there is no run {id} in {store}; `trainmeter list` shows what there is"),
     }
 }

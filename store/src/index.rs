@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 use std::io::{BufRead, BufReader, Cursor, Write};
 use trainmeter_model::{RunSummary, Status};
 
+/// Raise it when a summary gains a field that old results have too. Lines of another version are made anew.
+const LINE_VERSION: u32 = 2;
 const RUNS_HELD: usize = 1024;
 const READS_AT_ONCE: usize = 32;
 const BUFFER_BYTES: usize = 128 << 10;
@@ -24,6 +26,7 @@ const MOST_MISSES_OF_A_READER: usize = 100;
 struct IndexLine<Summary> {
     id: String,
     stamp: String,
+    version: u32,
     /// If there is a result beside the usual one, its stamp.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     beside: String,
@@ -49,13 +52,13 @@ pub enum Written {
 
 /// `name` is as JSON has it, with its key.
 fn parse(text: String, name: Option<&str>) -> Option<Entry> {
-    let parsed = match text.split_once(r#","brief":{"#) {
+    let parsed: IndexLine<_> = match text.split_once(r#","brief":{"#) {
         Some((opening, summary)) if name.is_some_and(|name| !summary.contains(name)) => {
             IndexLine { summary: Some(None), ..serde_json::from_str(&format!("{opening}}}")).ok()? }
         }
         _ => serde_json::from_str(&text).ok()?,
     };
-    Some(Entry { text, parsed })
+    (parsed.version == LINE_VERSION).then_some(Entry { text, parsed })
 }
 
 /// Up to the first damage.
@@ -156,8 +159,13 @@ pub async fn read(
             _ => None,
         };
         if let Some(summary) = settled {
-            let line =
-                IndexLine { id: folders[place].clone(), stamp: stamps[place].clone(), beside, summary };
+            let line = IndexLine {
+                id: folders[place].clone(),
+                stamp: stamps[place].clone(),
+                version: LINE_VERSION,
+                beside,
+                summary,
+            };
             new_lines.push((place, serde_json::to_string(&line)?));
         }
         visit(&folders[place], written)?;

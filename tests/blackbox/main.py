@@ -22,7 +22,8 @@ AT_ONCE = int(os.environ.get("TEST_AT_ONCE", "3"))
 HUNGRY = [
     ["test_delivery.Chaos", "test_logs.Saved", "test_pages.Pages"],
     ["test_frameworks.Frameworks"],
-    ["test_inside.Meter", "test_inside.Faults"],
+    ["test_inside.Meter", "test_inside.Faults", "test_inside.Tuning"],
+    ["test_accept.Slurm", "test_accept.Nodes"],
     ["test_cluster.Cluster"],
     ["test_nfs.Nfs"],
     ["test_arm64.Arm64"],

@@ -91,7 +91,7 @@ int nvmlDeviceGetHandleByIndex_v2(uint index, Device *out) {
 
 TEXT(nvmlDeviceGetUUID, "%s-%08d-%04d-0000-0000-%012d", SLOT(device) < 0 ? "GPU" : "MIG", GPU(device), atoi(setting("node", "0")), SLOT(device) + 1)
 TEXT(nvmlDeviceGetName, "%s%s", is("other", device) ? "NVIDIA L4" : "NVIDIA H100 80GB HBM3", SLOT(device) < 0 ? "" : " MIG 3g.40gb")
-TEXT(nvmlDeviceGetSerial, "16500%d", GPU(device))
+TEXT(nvmlDeviceGetSerial, "165%02d%d", atoi(setting("node", "0")), GPU(device))
 GETTER(nvmlDeviceGetPowerUsage, uint, watts(device) * 1000)
 GETTER(nvmlDeviceGetEnforcedPowerLimit, uint, 700000)
 GETTER(nvmlDeviceGetCurrPcieLinkGeneration, uint, 4)

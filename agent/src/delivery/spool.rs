@@ -51,6 +51,8 @@ struct Writer {
     others_bytes: Option<u64>,
     memory_limit_bytes: Option<u64>,
     room: Room,
+    /// If somebody reads along, the records since it last did, without output.
+    tapped: Option<Vec<Record>>,
     next_sequence: u64,
     current: Option<(Arc<Segment>, u64)>,
     lock: Option<File>,
@@ -70,6 +72,7 @@ impl Spool {
             capacity_bytes,
             has_sidecar,
             others_bytes: shares_capacity.then_some(0),
+            tapped: None,
             next_sequence: 1,
             current: None,
             lock: None,
@@ -89,6 +92,15 @@ impl Spool {
     /// Takes these out of every record's texts.
     pub fn without(self, secrets: Arc<Secrets>) -> Self {
         Self { secrets, ..self }
+    }
+
+    /// From now on, records are also kept for `take_tapped`.
+    pub fn tap(&self) {
+        self.writer().tapped = Some(Vec::new());
+    }
+
+    pub fn take_tapped(&self) -> Vec<Record> {
+        self.writer().tapped.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     fn writer(&self) -> MutexGuard<'_, Writer> {
@@ -157,6 +169,7 @@ impl Spool {
             writer.closed = matches!(kind, Kind::Exit(_));
             let (lost, share) = allowance(&kind, writer.turned_away.as_ref());
             let new = record(at_ns, kind);
+            writer.tapped.iter_mut().filter(|_| lost != "output").for_each(|tapped| tapped.push(new.clone()));
             let is_full = (held_bytes + framed_bytes(&new)) as f64 > share * capacity_bytes as f64;
             if let Some(reason) = limits::check_record(&new).err().or(is_full.then(|| "spool full".into())) {
                 writer.turn_away(lost, at_ns, reason);

@@ -8,9 +8,8 @@ use crate::delivery::Spool;
 use crate::host::{JobProcesses, Supervisor, is_time_to_look};
 use crate::pulse::Pulse;
 use crate::stop::{Stop, Woken};
+use crate::terminate::terminate;
 use crate::user;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::Path;
@@ -29,8 +28,6 @@ const MOST_STACKS: usize = 64;
 const FRAMEWORKS: [&str; 4] = ["libtorch", "jaxlib", "tensorflow", "libpaddle"];
 /// In the names of the threads that a process group has.
 const COLLECTIVES: [&str; 2] = ["gloo", "nccl"];
-const TIME_TO_TERMINATE: Duration = Duration::from_secs(10);
-const TIME_FOR_LEFTOVERS: Duration = Duration::from_millis(500);
 
 pub struct Watch {
     helper: Vec<OsString>,
@@ -108,7 +105,8 @@ impl Watch {
                 // Where a process has just ended, the job is not idle.
                 self.quiet.add(&usages.unwrap_or_default(), now_s());
                 if self.look(&pulse, quiet_s, EARLY_SHARE * shortest_s, spool, stop) {
-                    return self.terminate(stop);
+                    user::say("the job hangs, so --on-hang ends it");
+                    return terminate(self.supervisor, stop);
                 }
             }
         }
@@ -220,18 +218,5 @@ impl Watch {
             let is_stopped = self.job.stat(worker.pid).is_some_and(|stat| stat.is_stopped);
             self.quiet.add_stack(ProcessStack { rank: worker.rank_number(), is_stopped, ..stack }, now_s());
         }
-    }
-
-    fn terminate(mut self, stop: &Stop) {
-        user::say("the job hangs, so --on-hang ends it");
-        let signal = |pid: u32, signal| _ = kill(Pid::from_raw(pid as i32), signal);
-        // The supervisor passes it on to its own child, and notes that the job was told to stop.
-        signal(self.supervisor.pid, Signal::SIGTERM);
-        let below = self.processes.values().filter(|process| process.parent != self.supervisor.pid);
-        below.for_each(|process| signal(process.pid, Signal::SIGTERM));
-        if stop.wait(None, TIME_TO_TERMINATE) == Woken::Stop && !self.job.pids().is_empty() {
-            std::thread::sleep(TIME_FOR_LEFTOVERS);
-        }
-        self.job.pids().into_iter().for_each(|pid| signal(pid, Signal::SIGKILL));
     }
 }

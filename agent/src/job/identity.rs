@@ -184,7 +184,7 @@ fn file_name(path: &str) -> &str {
 }
 
 /// `train` for `torchrun --nproc-per-node 8 src/train.py`, else the program's name.
-fn script_name(command: &[String]) -> String {
+pub fn script_name(command: &[String]) -> String {
     let is_script =
         |word: &&String| (word.ends_with(".py") || word.ends_with(".sh")) && !word.contains([' ', '=']);
     let module = command.windows(2).find(|pair| pair[0].contains("python") && pair[1] == "-m");

@@ -2,10 +2,11 @@
 
 mod identity;
 pub(crate) mod launchers;
-mod options;
+pub mod options;
 pub mod sshd;
 
 pub(crate) use identity::Identity;
+pub use identity::script_name;
 pub use options::{Description, OnHang, RunOptions};
 
 /// The static program in front of an injected agent moves these out of our loader's sight.

@@ -55,6 +55,14 @@ pub struct RunOptions {
     #[arg(help_heading = "Ranks and hangs")]
     pub on_hang: OnHang,
 
+    /// End the job once its steady rate is known this closely, such as 2%; the run then counts as a success
+    #[arg(long, value_name = "PERCENT", env = "TRAINMETER_UNTIL", value_parser = share, help_heading = "Ending early")]
+    pub until: Option<f64>,
+    /// End the job after so many steps; the run then counts as a success
+    #[arg(long, value_name = "N", env = "TRAINMETER_MAX_STEPS", help_heading = "Ending early")]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..))]
+    pub max_steps: Option<u64>,
+
     /// A JSON file that the job writes; it is kept, and its values join the result's metrics
     #[arg(long, value_name = "FILE", env = "TRAINMETER_RESULT_FILE", help_heading = "Recording")]
     pub result_file: Option<String>,
@@ -133,9 +141,14 @@ pub struct Description {
     /// The run's id; agents with the same id join one run [default: a new one]
     #[arg(long, value_name = "ID", env = "TRAINMETER_RUN_ID", value_parser = run_key)]
     pub run_id: Option<String>,
-    /// A label for the run; may be repeated
-    #[arg(long, value_name = "K=V", env = "TRAINMETER_LABEL", value_parser = labels)]
+    /// A label for the run; may be repeated, and adds to those of TRAINMETER_LABEL
+    #[arg(long, value_name = "K=V", value_parser = labels)]
     pub label: Vec<Labels>,
+    #[arg(long, hide = true, value_name = "TRAINMETER_LABEL", env = "TRAINMETER_LABEL", value_parser = labels)]
+    pub label_variable: Option<Labels>,
+    /// Those of `trainmeter.toml`, which the others outrank.
+    #[arg(skip)]
+    pub team_labels: Labels,
 
     /// A regular expression with named groups, for a log format of your own
     #[arg(long, value_name = "REGEX", env = "TRAINMETER_PATTERN", help_heading = "The job's work")]
@@ -160,7 +173,7 @@ pub struct Description {
     #[arg(help_heading = "The job's work")]
     pub parameters: Option<f64>,
     /// The number format that picks the GPU's peak [default: the log's, or bf16]
-    #[arg(long, env = "TRAINMETER_PRECISION", value_parser = ["bf16", "fp16", "fp8"])]
+    #[arg(long, env = "TRAINMETER_PRECISION", value_parser = trainmeter_model::PRECISIONS)]
     #[arg(help_heading = "The job's work")]
     pub precision: Option<String>,
     /// The dense peak of one GPU [default: by its model]
@@ -177,7 +190,7 @@ pub struct Description {
     pub steps: Option<StepWindow>,
 }
 
-type Labels = Vec<(String, String)>;
+pub type Labels = Vec<(String, String)>;
 type StepWindow = (Option<i64>, Option<i64>);
 
 impl Description {
@@ -193,7 +206,8 @@ impl Description {
     }
 
     pub(super) fn labels(&self) -> BTreeMap<&String, &String> {
-        self.label.iter().flatten().map(|(name, value)| (name, value)).collect()
+        let all = [&self.team_labels].into_iter().chain(&self.label_variable).chain(&self.label);
+        all.flatten().map(|(name, value)| (name, value)).collect()
     }
 
     /// The part of a run's first record that the user supplies.
@@ -242,7 +256,7 @@ fn run_key(text: &str) -> Result<String, String> {
 }
 
 /// `a=1,b=2` is two labels, since a variable cannot be repeated; `gpus=0,1` is one.
-fn labels(text: &str) -> Result<Labels, String> {
+pub fn labels(text: &str) -> Result<Labels, String> {
     let pair = |text: &str| {
         let (key, value) = text.split_once('=')?;
         (!key.trim().is_empty()).then(|| (key.trim().to_owned(), value.to_owned()))
@@ -253,11 +267,18 @@ fn labels(text: &str) -> Result<Labels, String> {
     Ok(labels)
 }
 
-fn positive(text: &str) -> Result<f64, String> {
+pub fn positive(text: &str) -> Result<f64, String> {
     let number = text.replace('_', "").parse::<f64>().ok();
     number
         .filter(|number| number.is_finite() && *number > 0.0)
         .ok_or_else(|| "expected a number above zero, such as 512 or 4.8e10".into())
+}
+
+/// A bare number is refused, since 0.5 could be meant either way.
+fn share(text: &str) -> Result<f64, String> {
+    let percent = text.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+    let share = percent.map(|percent| percent / 100.0).filter(|share| *share > 0.0 && *share < 0.5);
+    share.ok_or_else(|| "expected a share between 0% and 50% with its sign, such as 2%".into())
 }
 
 fn interval(text: &str) -> Result<Duration, String> {
@@ -284,7 +305,7 @@ fn spool_size(text: &str) -> Result<u64, String> {
     size.ok_or_else(|| format!("a spool needs at least {SMALLEST_SPOOL}"))
 }
 
-fn name(text: &str) -> Result<String, String> {
+pub fn name(text: &str) -> Result<String, String> {
     limits::check_name(text).map(|()| text.to_owned())
 }
 

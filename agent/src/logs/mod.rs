@@ -5,6 +5,7 @@
 //! contain one of its hints. What comes out does not depend on where the bytes
 //! were cut.
 
+mod by_rank;
 pub mod events;
 mod formats;
 mod found;
@@ -19,6 +20,7 @@ pub mod tensorboard;
 #[cfg(test)]
 mod tests;
 
+pub use by_rank::RankLines;
 pub(crate) use found::LONGEST_TEXT_BYTES;
 pub use pattern::Pattern;
 pub(crate) use scan::timestamp_s;

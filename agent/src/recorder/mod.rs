@@ -4,6 +4,7 @@
 pub mod collect;
 mod config;
 mod departure;
+mod early_end;
 mod events;
 pub mod exports;
 pub(crate) mod follow;
@@ -13,6 +14,7 @@ mod saved_log;
 mod tail;
 
 pub(crate) use config::RecorderConfig;
+pub use early_end::StoppingRule;
 pub use saved_log::SavedLog;
 
 use crate::delivery::{self, AttemptFolder, Headline, Link, Sharing, Spool, Unreached};
@@ -21,7 +23,7 @@ use crate::logs::{Observation, Reader};
 use crate::process::random_id;
 use crate::redact::{self, Secrets};
 use crate::stop::{Stop, Woken};
-use crate::{gpu, hang, heap, host};
+use crate::{gpu, hang, heap, host, provenance};
 use anyhow::bail;
 use output::OutputKeeper;
 use std::io::{self, BufReader, Read};
@@ -53,9 +55,10 @@ type Sampler = Box<dyn FnOnce(&Spool, &Stop) + Send>;
 pub fn record(
     connect: impl AsyncFn() -> Result<Link, Unreached> + Send + 'static,
     headline: Headline,
+    stopping_rule: StoppingRule,
 ) -> ExitCode {
     heap::share_between_threads();
-    match try_recording(connect, headline) {
+    match try_recording(connect, headline, stopping_rule) {
         Ok(false) => ExitCode::from(NOT_STORED),
         outcome => crate::cli::exit(outcome.map(drop)),
     }
@@ -65,6 +68,7 @@ pub fn record(
 fn try_recording(
     connect: impl AsyncFn() -> Result<Link, Unreached> + Send + 'static,
     headline: Headline,
+    stopping_rule: StoppingRule,
 ) -> anyhow::Result<bool> {
     let events_file = events::inherited_file();
     let mut feed = BufReader::new(std::fs::File::from(io::stdin().as_fd().try_clone_to_owned()?));
@@ -84,6 +88,10 @@ fn try_recording(
     let sharing = Sharing { has_sidecar: options.sidecar, shares_capacity: source.pod.is_some() };
     let secrets = Arc::new(Secrets::of(&recorder_config.command, &recorder_config.environment));
     let spool = Arc::new(Spool::open(folder, source, options.spool_size, sharing).without(secrets.clone()));
+    let ends_early = options.until.is_some() || options.max_steps.is_some();
+    if ends_early {
+        spool.tap();
+    }
     spool.record(started_ns, Kind::Start(start(&recorder_config, &secrets)));
     heap::trim();
     match unheard_since_ns {
@@ -124,6 +132,17 @@ fn try_recording(
         })
     }))?;
     sampler(Box::new(|spool, stop| probe.run(spool, stop)))?;
+    let origin =
+        provenance::Search::new(&recorder_config.command, &recorder_config.environment, own_rank, supervisor);
+    // The job is measured without it.
+    let _ = sampler(Box::new(|spool, stop| origin.run(spool, stop)));
+    if ends_early {
+        let is_agent = |word: &String| word.ends_with("trainmeter") || word.ends_with("trainmeter-agent");
+        let wraps_agents = recorder_config.command.iter().any(is_agent);
+        sampler(Box::new(move |spool, stop| {
+            early_end::watch(stopping_rule, supervisor, wraps_agents, spool, stop)
+        }))?;
+    }
     if !options.follow.is_empty() {
         let follower = follow::Follower {
             globs: options.follow.clone(),
@@ -188,6 +207,7 @@ fn source(recorder_config: &RecorderConfig) -> Source {
     let identity = &recorder_config.identity;
     // In a pod the host name is the pod's; the downward API can supply the node's.
     let node = env::var("TRAINMETER_NODE").ok().filter(|node| !node.is_empty());
+    let node = node.or_else(|| slurms_node(recorder_config));
     let variable = |name: &str| recorder_config.environment.get(name).cloned().unwrap_or_default();
     let container: serde_json::Value =
         serde_json::from_str(&variable("TRAINMETER_CONTAINER")).unwrap_or_default();
@@ -211,6 +231,16 @@ fn source(recorder_config: &RecorderConfig) -> Source {
     }
 }
 
+/// Slurm's name for a node may not be its host name. A launcher may have passed on another node's variables.
+fn slurms_node(recorder_config: &RecorderConfig) -> Option<String> {
+    let variable = |name: &str| recorder_config.environment.get(name);
+    let processes = host::JobProcesses::new("/".as_ref(), recorder_config.supervisor, std::process::id());
+    let mut ancestors =
+        std::iter::successors(Some(recorder_config.supervisor.pid), |&pid| Some(processes.stat(pid)?.parent));
+    let is_here = variable("SLURM_TASK_PID").is_none_or(|task| ancestors.any(|pid| pid.to_string() == *task));
+    variable("SLURMD_NODENAME").filter(|node| is_here && !node.is_empty()).cloned()
+}
+
 fn start(recorder_config: &RecorderConfig, secrets: &Secrets) -> Start {
     let options = &recorder_config.options;
     let working_directory = env::current_dir().unwrap_or_default();
@@ -228,6 +258,8 @@ fn start(recorder_config: &RecorderConfig, secrets: &Secrets) -> Start {
         container_json: recorder_config.environment.get("TRAINMETER_CONTAINER").cloned().unwrap_or_default(),
         inside: options.inside,
         hang_after_s: options.hang_after_s(),
+        until_share: options.until,
+        max_steps: options.max_steps,
         ..options.description.start(secrets)
     }
 }

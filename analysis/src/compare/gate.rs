@@ -2,10 +2,9 @@
 
 use super::level::{Judgement, Level};
 use super::{
-    Check, Comparison, Difference, Rules, Side, Verdict, WORK_TOLERANCE, WORK_UNITS, differences, entry,
-    measured, work_per_step,
+    Check, Comparison, Rules, Side, Verdict, WORK_TOLERANCE, WORK_UNITS, differences, entry, measured,
+    origins, work_per_step,
 };
-use std::collections::BTreeSet;
 use trainmeter_model::text::{number, tidy};
 use trainmeter_model::{RateUnit, RunSummary, Throughput};
 
@@ -49,10 +48,10 @@ impl<'a> NightlyGate<'a> {
     /// `series` is oldest first, and its last run is the candidate.
     pub fn of(series: &'a [RunSummary], rules: &Rules) -> Option<Self> {
         let (candidate, earlier) = series.split_last()?;
-        let accepted = series.iter().filter(|run| run.accepted.is_some() && run.is_good());
+        let accepted = series.iter().filter(|run| run.accepted.is_some() && run.fits_a_baseline());
         let accepted = accepted.max_by_key(|run| run.accepted.as_ref().map(|accepted| &accepted.at));
         let is_accepted = |run: &RunSummary| accepted.is_some_and(|accepted| accepted.id == run.id);
-        let mut history = Vec::from_iter(earlier.iter().filter(|run| run.is_good()));
+        let mut history = Vec::from_iter(earlier.iter().filter(|run| run.fits_a_baseline()));
         history.extend(is_accepted(candidate).then_some(candidate));
         let has_rate = |run: &&'a RunSummary| Some((*run, headline(run, rules)?));
         let Some(founder) = accepted.map_or_else(|| history.iter().find_map(has_rate), |run| has_rate(&run))
@@ -146,9 +145,12 @@ impl<'a> NightlyGate<'a> {
             }
             _ => baseline.last().zip(candidate.first()),
         };
-        comparison
-            .differences
-            .splice(..0, sides.into_iter().flat_map(|(before, after)| label_differences(before, after)));
+        comparison.differences.splice(
+            ..0,
+            sides
+                .into_iter()
+                .flat_map(|(before, after)| origins::differences(&[&before.result], &[&after.result])),
+        );
         if let Some((id, accepted)) = self.accepted.and_then(|run| Some((&run.id, run.accepted.as_ref()?))) {
             comparison.notes.push(format!("{id} was accepted on {:.10}: {}", accepted.at, accepted.reason));
         }
@@ -179,17 +181,4 @@ impl Speed {
             spread: Some(tidy(self.level.spread)),
         }
     }
-}
-
-fn label_differences(before: &Side, after: &Side) -> Vec<Difference> {
-    let (before, after) = (&before.result.labels, &after.result.labels);
-    let keys = BTreeSet::from_iter(
-        before.keys().chain(after.keys()).filter(|key| before.get(*key) != after.get(*key)),
-    );
-    let difference = |key: &String| Difference {
-        what: format!("label {key}"),
-        baseline: before.get(key).cloned().into_iter().collect(),
-        candidate: after.get(key).cloned().into_iter().collect(),
-    };
-    keys.into_iter().map(difference).collect()
 }

@@ -5,8 +5,10 @@ mod estimate;
 pub mod gate;
 mod level;
 mod metrics;
+mod origins;
 
-use estimate::{ASSUMED_SPREAD, Measured, geometric_mean};
+pub(crate) use estimate::ASSUMED_SPREAD;
+use estimate::{Measured, geometric_mean};
 use serde::Serialize;
 use std::collections::BTreeSet;
 use trainmeter_model::text::{self, number, tidy};
@@ -37,6 +39,8 @@ pub struct Side {
 pub struct Rules {
     pub tolerance: f64,
     pub unit: Option<String>,
+    /// The user knows that the steps differ in size, and wants samples or tokens a second judged all the same.
+    pub across_batches: bool,
     /// The least rate that passes.
     pub min: Option<f64>,
     /// Metrics to judge, each perhaps with whether more is better.
@@ -51,7 +55,13 @@ impl Rules {
 
 impl Default for Rules {
     fn default() -> Self {
-        Self { tolerance: DEFAULT_TOLERANCE, unit: None, min: None, metrics: Vec::new() }
+        Self {
+            tolerance: DEFAULT_TOLERANCE,
+            unit: None,
+            across_batches: false,
+            min: None,
+            metrics: Vec::new(),
+        }
     }
 }
 
@@ -169,6 +179,12 @@ fn flaw(run: &RunResult) -> Option<(Verdict, String)> {
 /// An error says why these runs cannot be compared at all. With only `rules.min`, the baseline may be empty.
 pub fn compare(baseline: &[Side], candidate: &[Side], rules: &Rules) -> Result<Comparison, String> {
     let mut comparison = judge(baseline, candidate, rules)?;
+    let kept = baseline.iter().map(|side| &side.result).filter(|run| comparison.baseline.contains(&run.id));
+    let origins = origins::differences(
+        &Vec::from_iter(kept),
+        &Vec::from_iter(candidate.iter().map(|side| &side.result)),
+    );
+    comparison.differences.splice(..0, origins);
     let rates = comparison.checks.iter().find(|check| check.compares_rates());
     comparison.notes.extend(rates.map(|check| match check.spread {
         Some(spread) => format!("repeats differ by {:.1}%", 100.0 * spread),
@@ -292,7 +308,15 @@ fn rate_checks(
     let mut checks = Vec::new();
     if !old.is_empty() {
         let check = judged("throughput", Some(&unit), old, new, Some(true), rules.tolerance);
-        let unequal = unequal_work(&runs);
+        let mut unequal = unequal_work(&runs);
+        let is_of_work = WORK_UNITS.contains(&entries[0].unit);
+        notes.extend(unequal.take_if(|_| rules.across_batches && is_of_work));
+        let advice = if is_of_work {
+            format!("; --unit {} judges them all the same", entries[0].unit)
+        } else {
+            String::new()
+        };
+        let unequal = unequal.map(|message| message + &advice);
         checks.push(Check { verdict: check.verdict.filter(|_| unequal.is_none()), ..check });
         checks.extend(unequal.map(|message| Check::said("work per step", Verdict::Inconclusive, message)));
     }

@@ -195,6 +195,9 @@ fn peak(
     if candidates.iter().any(|gpu| name(gpu) != name(first)) {
         return Err("the GPUs are of different models: pass --peak-tflops".into());
     }
+    if precision.is_none() && report.precision.as_deref() == Some("fp32") {
+        return Err("a job in 32 bits may multiply in TF32: pass --precision fp32 or tf32".into());
+    }
     let precision = precision.or(report.precision.as_ref()).map(String::as_str);
     let peak = peaks::peak_tflops(&name(first), precision);
     let unknown = || {

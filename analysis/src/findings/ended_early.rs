@@ -3,7 +3,7 @@
 use super::rule::*;
 use crate::attempt::Attempt;
 use crate::progress::Crash;
-use trainmeter_model::{INSIDE, Status};
+use trainmeter_model::{EndReason, INSIDE, Status};
 
 pub const RULE: Rule =
     Rule { kind: FindingKind::ENDED_EARLY, next_step: "Read the end of the output.", find };
@@ -16,7 +16,8 @@ pub(super) fn hides_a_crash(facts: &Facts<'_>) -> bool {
 }
 
 fn find(facts: &Facts<'_>) -> Vec<Finding> {
-    let claims_success = matches!(facts.result.status, Status::Succeeded | Status::Unknown);
+    let claims_success = matches!(facts.result.status, Status::Succeeded | Status::Unknown)
+        && facts.result.end_reason != Some(EndReason::Stopped);
     Vec::from_iter(ended_early(facts).filter(|_| claims_success))
 }
 

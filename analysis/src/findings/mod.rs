@@ -11,6 +11,7 @@ mod stragglers;
 
 pub use facts::{Facts, GpuFacts};
 pub use not_checked::not_checked;
+pub use xid::is_the_jobs_own;
 
 use facts::finding;
 use rule::Rule;
@@ -57,6 +58,10 @@ registry! {
         one_report,
         few_digits,
     ];
+}
+
+pub fn finding_kinds() -> impl Iterator<Item = &'static str> {
+    RULES.iter().map(|rule| rule.kind.as_str())
 }
 
 pub fn all(facts: &Facts<'_>) -> Vec<Finding> {

@@ -21,6 +21,11 @@ fn xids(gpu: &GpuFacts<'_>) -> Option<Finding> {
     })
 }
 
+/// Whether a code comes from the job's own fault or its end, and so says nothing against the GPU.
+pub fn is_the_jobs_own(code: Option<u64>) -> bool {
+    matches!(code, Some(13 | 31 | 43 | 45))
+}
+
 /// What a code means, after NVIDIA's catalogue.
 fn meaning(code: Option<u64>) -> &'static str {
     match code {

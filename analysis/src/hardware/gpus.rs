@@ -25,6 +25,7 @@ const POINTS_OF_A_RUN: usize = 1 << 19;
 const FEWEST_POINTS: usize = 62;
 const MOST_POINTS: usize = 510;
 const MOST_XIDS: usize = 64;
+pub const NOT_LOOKED_FOR: &str = "no agent looked for any";
 const TOO_SHORT: &str = "the job ended before a second sample";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -151,7 +152,7 @@ impl Gpus {
     }
 
     pub fn absence(&self) -> &str {
-        self.absence.as_deref().unwrap_or("no agent looked for any")
+        self.absence.as_deref().unwrap_or(NOT_LOOKED_FOR)
     }
 
     pub fn describe(&mut self, inventory: GpuInventory, attempt: &Attempt) {

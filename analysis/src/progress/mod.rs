@@ -95,6 +95,14 @@ impl Declarations {
             scales: BTreeMap::new(),
         }
     }
+
+    /// Adds what was said after the job, which outranks the rest.
+    pub fn amend(&mut self, later: &Declared) {
+        use prost::Message;
+        // Otherwise an earlier count of operations would outrank the parameters.
+        self.declared.flops_per_token.take_if(|_| later.parameters.is_some());
+        let _ = self.declared.merge(&later.encode_to_vec()[..]);
+    }
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -21,6 +21,15 @@ impl<'a> Places<'a> {
         Self { ranks, rosters, attempts, gpus }
     }
 
+    /// How many ranks the job has, if all have been seen. Under a launcher, the rest may be on other nodes.
+    pub fn world_size(&self) -> Option<u32> {
+        let told = self.ranks.values().filter_map(|rank| rank.described.ranks).max();
+        let is_whole =
+            self.ranks.keys().next_back().is_some_and(|last| *last as usize + 1 == self.ranks.len());
+        let has_all = !self.attempts.iter().all(|attempt| attempt.member.is_launcher());
+        told.or((is_whole && has_all).then_some(self.ranks.len() as u32))
+    }
+
     /// The ranks that an attempt is known to run.
     pub fn roster(&self, attempt: usize) -> &[u32] {
         self.rosters.get(&attempt).map_or(&[], |ranks| ranks)

@@ -2,6 +2,7 @@
 //!
 //! `--nocapture` prints the tables in the docs, and `RUNS` sets the runs in each of their cells.
 
+mod accept;
 mod checkpoints;
 mod cluster;
 mod compare;

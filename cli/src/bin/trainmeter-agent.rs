@@ -1,6 +1,6 @@
 //! The agent without a collector or a store client, for training containers.
 
-use clap::{Args, Parser};
+use clap::{Args, CommandFactory, Parser};
 use std::process::ExitCode;
 use trainmeter_agent::delivery::{self, CollectorCredentials, CollectorUrl, Link, ShipOptions};
 use trainmeter_agent::doctor::{self, Diagnosis, Severity};
@@ -8,7 +8,7 @@ use trainmeter_agent::gpu::probe::{self, ProbeOptions};
 use trainmeter_agent::job::{RunOptions, sshd};
 use trainmeter_agent::run::{self, Destination};
 use trainmeter_agent::{cli, hang, recorder};
-use trainmeter_analysis::headline;
+use trainmeter_analysis::{headline, stopping_rule};
 
 /// Measures a training job and streams its records to a trainmeter collector.
 #[derive(Parser)]
@@ -89,7 +89,7 @@ fn examine(to: &Collector) -> anyhow::Result<Vec<Diagnosis>> {
 }
 
 fn main() -> ExitCode {
-    match cli::parse().0 {
+    match cli::parse(Command::command()).0 {
         Command::Run { options, .. } if options.sidecar => run::run(*options, Destination::default()),
         Command::Run { to, options } => run::run(*options, Destination::collector(to.url(), &to.pass)),
         Command::Ship { to, options } => {
@@ -101,7 +101,7 @@ fn main() -> ExitCode {
         }
         Command::Sshd { command } => sshd::become_it(&command),
         Command::TrialJob { stays } => cli::exit(doctor::trial_job(stays)),
-        Command::Record(to) => recorder::record(async move || Ok(to.link()), headline),
+        Command::Record(to) => recorder::record(async move || Ok(to.link()), headline, stopping_rule),
         Command::ReadStack { pid } => cli::exit(hang::stacks::serve(pid)),
         Command::Probe(options) => cli::exit(probe::serve(&options)),
     }

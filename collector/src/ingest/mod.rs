@@ -165,6 +165,9 @@ impl Collector {
             return Err(Refusal::Invalid("it is larger than 1 MiB".into()));
         }
         json::object(&data).map_err(Refusal::Invalid)?;
+        if name == trainmeter_proto::names::EDIT_FILE {
+            trainmeter_model::Edit::read(&data).map_err(Refusal::Invalid)?;
+        }
         if let Some(loss) = RunFolder::open(&self.store, id).await?.open_losses().await?.first() {
             return Err(Refusal::Invalid(loss.refusal(id)));
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use trainmeter_analysis::compare::gate::NightlyGate;
 use trainmeter_analysis::compare::{Comparison, Rules, Side};
 use trainmeter_model::text::duration;
-use trainmeter_model::{RunQuery, RunSummary, Status};
+use trainmeter_model::{Condition, Meaning, RunQuery, RunSummary, Status};
 use trainmeter_proto::names;
 use trainmeter_store::catalog::Catalog;
 use trainmeter_store::history;
@@ -37,8 +37,14 @@ fn may_matter(id: &str, name: &str, runs: &[RunSummary]) -> bool {
     stem == names::stem(name, "run") && span.is_none_or(|(first, last)| *minute <= *first || *minute >= *last)
 }
 
+/// Whether it is about something that is settled before a run can go wrong.
+fn says_where_it_ran(condition: &Condition, runs: &[RunSummary]) -> bool {
+    let mut meanings = runs.iter().filter_map(|run| run.look_up(&condition.key));
+    meanings.any(|(meaning, _)| matches!(meaning, Meaning::Label | Meaning::Field("node" | "user")))
+}
+
 impl RunSeries {
-    /// The name and the labels choose the newest run. Other filters narrow only the runs before it, since
+    /// The name, the labels, the node and the user choose the newest run. Other filters narrow only the runs before it, since
     /// they could otherwise hide tonight's failure.
     pub async fn of(reader: &dyn RunReader, name: &str, query: RunQuery) -> Result<Self> {
         let Catalog { mut runs, mut unreadable, foreign } = reader.list_named(Some(name)).await?;
@@ -56,8 +62,15 @@ impl RunSeries {
         history.retain(|run| !present.contains(&run.id));
         let removed = history.iter().map(|run| run.id.clone()).collect();
         runs.extend(history);
-        let series =
-            RunQuery { name: Some(name.into()), labels: query.labels.clone(), ..RunQuery::default() };
+        super::check(&query, &runs)?;
+        let of_the_place =
+            query.conditions.iter().filter(|one| says_where_it_ran(one, &runs)).cloned().collect();
+        let series = RunQuery {
+            name: Some(name.into()),
+            labels: query.labels.clone(),
+            conditions: of_the_place,
+            ..RunQuery::default()
+        };
         runs.retain(|run| series.matches(run));
         runs.sort_by(|a, b| a.order().cmp(&b.order()));
         let doubts = unreadable.iter().filter(|(id, _)| may_matter(id, name, &runs));
@@ -110,6 +123,10 @@ impl RunSeries {
         ensure!(
             self.runs[place].is_good(),
             "{id} did not do its work, so it cannot be a baseline; `trainmeter show {id}` says why"
+        );
+        ensure!(
+            !self.runs[place].excluded,
+            "{id} is kept out of baselines; `trainmeter edit {id} --include` lets it in"
         );
         ensure!(!self.removed.contains(&id), "{id} has been pruned or moved away; accept a later run");
         let has_rate = |run: &RunSummary| run.throughput.iter().any(|entry| entry.rate().is_some());

@@ -4,12 +4,14 @@ mod comparison;
 mod download;
 mod gate;
 mod remote;
+mod selection;
 mod stored;
 
-pub use comparison::{ComparisonRequest, Selection, compare};
+pub use comparison::{ComparisonRequest, compare};
 pub use download::download;
 pub use gate::RunSeries;
 pub use remote::{Direct, Remote, Transport};
+pub use selection::{RunName, Selection, check, resolve};
 
 use crate::access::{Caller, Refusal};
 use anyhow::{Context, Result};
@@ -18,7 +20,7 @@ use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
-use trainmeter_model::{Details, RunQuery, RunResult, RunSummary, Status};
+use trainmeter_model::{Details, OutputText, RunOutput, RunQuery, RunResult, RunSummary, Since, Status};
 use trainmeter_store::catalog::Catalog;
 
 /// All that a report is made from.
@@ -84,19 +86,40 @@ pub trait RunReader: std::fmt::Display + Send + Sync {
 
     /// Those of `runs` that the query means, in the same order. Every command and route filters here.
     async fn select(&self, runs: &[RunSummary], query: &RunQuery) -> Result<Vec<RunSummary>> {
+        let most_age = query.since.map(|since| match since {
+            Since::Ago(age) => age,
+            Since::UnixS(at_s) => {
+                Duration::try_from_secs_f64(trainmeter_store::now_unix_s() - at_s).unwrap_or_default()
+            }
+        });
         let mut selected = Vec::new();
         for run in runs.iter().filter(|run| query.matches(run)) {
-            if query.older_than.is_none()
-                || (run.status != Status::Running && self.age(run).await? >= query.older_than)
-            {
-                selected.push(run.clone());
-            }
+            let is_chosen = match (run.status, query.older_than, most_age) {
+                (_, None, None) => true,
+                (Status::Running, older_than, _) => older_than.is_none(),
+                _ => self.age(run).await?.is_some_and(|age| {
+                    Some(age) >= query.older_than && most_age.is_none_or(|most| age <= most)
+                }),
+            };
+            selected.extend(is_chosen.then(|| run.clone()));
         }
         selected.drain(..query.last.map_or(0, |last| selected.len().saturating_sub(last)));
         Ok(selected)
     }
 
     async fn view(&self, id: &str) -> Result<Option<View>>;
+
+    /// Which attempts have printed how much, also while the run goes on.
+    async fn output(&self, id: &str) -> Result<Option<RunOutput>>;
+
+    /// What one of them has printed from that byte on.
+    async fn output_text(
+        &self,
+        id: &str,
+        member: &str,
+        attempt: usize,
+        from: u64,
+    ) -> Result<Option<OutputText>>;
 
     async fn files(&self, id: &str) -> Result<Option<Vec<Listed>>>;
 

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use std::time::Duration;
 use tokio::sync::RwLock;
-use trainmeter_model::{RunResult, RunSummary};
+use trainmeter_model::{OutputText, RunOutput, RunResult, RunSummary};
 use trainmeter_store::catalog::Catalog;
 use url::{Position, Url};
 
@@ -156,6 +156,20 @@ impl RunReader for Remote {
 
     async fn view(&self, id: &str) -> Result<Option<View>> {
         self.json(&format!("runs/{id}/report")).await
+    }
+
+    async fn output(&self, id: &str) -> Result<Option<RunOutput>> {
+        self.json(&format!("runs/{id}/output")).await
+    }
+
+    async fn output_text(
+        &self,
+        id: &str,
+        member: &str,
+        attempt: usize,
+        from: u64,
+    ) -> Result<Option<OutputText>> {
+        self.json(&format!("runs/{id}/output/{member}/{attempt}/{from}")).await
     }
 
     async fn files(&self, id: &str) -> Result<Option<Vec<Listed>>> {

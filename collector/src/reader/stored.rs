@@ -8,7 +8,7 @@ use futures::{StreamExt, stream};
 use std::sync::Arc;
 use std::time::Duration;
 use trainmeter_analysis::Run;
-use trainmeter_model::{Details, Lease, RunResult, RunSummary, Status};
+use trainmeter_model::{Details, Lease, OutputText, RunOutput, RunResult, RunSummary, Status};
 use trainmeter_store::backend::layout;
 use trainmeter_store::catalog::{self, Catalog};
 use trainmeter_store::folder::RunFolder;
@@ -181,6 +181,31 @@ impl RunReader for Collector {
         };
         let Some(result) = result else { return Ok(None) };
         Ok(Some(View { result, details: self.details(id).await? }))
+    }
+
+    async fn output(&self, id: &str) -> Result<Option<RunOutput>> {
+        self.note_watcher(id);
+        let Some(result) = self.result(id).await? else { return Ok(None) };
+        let printed = self.folded(id).await?;
+        let attempts =
+            printed.iter().flat_map(|run| &run.outputs).map(|output| output.about.clone()).collect();
+        Ok(Some(RunOutput { is_running: result.status == Status::Running, attempts }))
+    }
+
+    async fn output_text(
+        &self,
+        id: &str,
+        member: &str,
+        attempt: usize,
+        from: u64,
+    ) -> Result<Option<OutputText>> {
+        Ok(self.folded(id).await?.and_then(|run| {
+            let output = run
+                .outputs
+                .iter()
+                .find(|one| (one.about.member.as_str(), one.about.attempt) == (member, attempt))?;
+            Some(output.text(from, run.result.status == Status::Running))
+        }))
     }
 
     async fn files(&self, id: &str) -> Result<Option<Vec<Listed>>> {

@@ -9,8 +9,8 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use trainmeter_analysis::compare::{DEFAULT_TOLERANCE, Rules};
-use trainmeter_model::RunSummary;
 use trainmeter_model::text::pretty_json;
+use trainmeter_model::{RunSummary, check_key, sort_runs};
 
 type Answer = Result<Response, Refusal>;
 
@@ -33,9 +33,13 @@ impl IntoResponse for Refusal {
 impl WebApp {
     pub(super) async fn runs(&self, filter: &ListForm, caller: &Caller) -> Result<Vec<RunSummary>, Refusal> {
         let query = filter.query().map_err(Refusal::Invalid)?;
-        let mut runs =
-            self.reader.select(&reader::visible(&*self.reader, caller).await?.runs, &query).await?;
-        filter.sort(&mut runs).map_err(Refusal::Invalid)?;
+        let (all, order) = (reader::visible(&*self.reader, caller).await?.runs, filter.get("sort"));
+        reader::check(&query, &all)?;
+        if !order.is_empty() {
+            check_key(order.trim_start_matches('-'), &all).map_err(Refusal::Invalid)?;
+        }
+        let mut runs = self.reader.select(&all, &query).await?;
+        sort_runs(&mut runs, order);
         Ok(runs)
     }
 
@@ -69,6 +73,21 @@ pub async fn show(State(site): State<WebApp>, caller: Caller, Path(id): Path<Str
 
 pub async fn view(State(site): State<WebApp>, caller: Caller, Path(id): Path<String>) -> Answer {
     Ok(json(&site.view(&id, &caller).await?))
+}
+
+pub async fn output(State(site): State<WebApp>, caller: Caller, Path(id): Path<String>) -> Answer {
+    site.reader.check_reader(&id, &caller).await?;
+    Ok(json(&found(&id, site.reader.output(&id).await?)?))
+}
+
+pub async fn output_text(
+    State(site): State<WebApp>,
+    caller: Caller,
+    Path((id, member, attempt, from)): Path<(String, String, usize, u64)>,
+) -> Answer {
+    site.reader.check_reader(&id, &caller).await?;
+    let text = site.reader.output_text(&id, &member, attempt, from).await?;
+    Ok(json(&text.ok_or_else(|| Refusal::NotFound(format!("{id} has no attempt {attempt} of {member}")))?))
 }
 
 pub async fn list_files(State(site): State<WebApp>, caller: Caller, Path(id): Path<String>) -> Answer {

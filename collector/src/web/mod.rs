@@ -59,6 +59,8 @@ impl WebApp {
             .route("/api/v1/catalog", get(api::catalog))
             .route("/api/v1/runs/{id}", get(api::show))
             .route("/api/v1/runs/{id}/report", get(api::view))
+            .route("/api/v1/runs/{id}/output", get(api::output))
+            .route("/api/v1/runs/{id}/output/{member}/{attempt}/{from}", get(api::output_text))
             .route("/api/v1/runs/{id}/files", get(api::list_files))
             .route("/api/v1/runs/{id}/files/{*path}", get(api::file))
             .route("/api/v1/history/{key}", get(api::history))

@@ -7,7 +7,7 @@ use crate::access::Refusal;
 use crate::reader::Listed;
 use crate::reader::{self, View};
 use axum::extract::{Path, Query, State};
-use axum::response::{Html, IntoResponse, Response};
+use axum::response::{Html, IntoResponse, Redirect, Response};
 use futures::TryStreamExt;
 use maud::{Markup, html};
 use serde::Deserialize;
@@ -92,29 +92,19 @@ pub async fn runs(
     Query(mut filter): Query<ListForm>,
     Query(Paging { skip }): Query<Paging>,
 ) -> Response {
-    if filter.sort.is_empty() {
-        filter.sort = "-started".into();
+    if filter.get("sort").is_empty() {
+        filter.0.push(("sort".into(), "-started".into()));
     }
+    let order = filter.get("sort");
     let runs = match site.runs(&filter, &caller).await {
         Ok(runs) => runs,
         Err(refusal) => return refused(&site, &refusal),
     };
     let address = |sort: &str, skip: &str| {
-        link(
-            "/",
-            &[
-                ("q", &filter.q),
-                ("name", &filter.name),
-                ("status", &filter.status),
-                ("label", &filter.label),
-                ("older_than", &filter.older_than),
-                ("sort", sort),
-                ("skip", skip),
-            ],
-        )
+        link("/", &Vec::from_iter(filter.without(&["sort", "skip"]).chain([("sort", sort), ("skip", skip)])))
     };
     let heading = |title: &str, key: &str| {
-        let (next, arrow) = match filter.sort.strip_suffix(key) {
+        let (next, arrow) = match order.strip_suffix(key) {
             Some("-") => (key.to_owned(), " ↓"),
             Some("") => (format!("-{key}"), " ↑"),
             _ => (format!("-{key}"), ""),
@@ -124,12 +114,12 @@ pub async fn runs(
     let controls = html! {
         h1 { "Runs" }
         form {
-            input type="search" name="q" value=(filter.q) placeholder="A name, an id, label=value, a GPU or a finding" aria-label="Search";
+            input type="search" name="q" value=(filter.get("q")) placeholder="Part of an id, or such as branch=main node=a1 since=7d loss<2" aria-label="Search";
             select name="status" aria-label="Status" {
                 option value="" { "Any status" }
-                @for status in ["running", "succeeded", "failed", "preempted", "lost", "unknown"] { option selected[filter.status == status] { (status) } }
+                @for status in ["running", "succeeded", "failed", "preempted", "lost", "unknown"] { option selected[filter.get("status") == status] { (status) } }
             }
-            input type="hidden" name="sort" value=(filter.sort);
+            @for (name, value) in filter.without(&["q", "status", "skip"]) { input type="hidden" name=(name) value=(value); }
             button { "Filter" }
         }
     };
@@ -139,8 +129,8 @@ pub async fn runs(
             (table(shown, heading))
             p.hint {
                 (skip + 1) " to " (skip + shown.len()) " of " (runs.len())
-                @if skip > 0 { " · " a href=(address(&filter.sort, &skip.saturating_sub(ROWS_IN_A_PAGE).to_string())) { "Previous" } }
-                @if skip + shown.len() < runs.len() { " · " a href=(address(&filter.sort, &(skip + shown.len()).to_string())) { "Next" } }
+                @if skip > 0 { " · " a href=(address(order, &skip.saturating_sub(ROWS_IN_A_PAGE).to_string())) { "Previous" } }
+                @if skip + shown.len() < runs.len() { " · " a href=(address(order, &(skip + shown.len()).to_string())) { "Next" } }
             }
         }
     };
@@ -172,6 +162,12 @@ async fn files_of(site: &WebApp, id: &str) -> anyhow::Result<Vec<Listed>> {
 pub async fn run(State(site): State<WebApp>, Visitor(caller): Visitor, Path(id): Path<String>) -> Response {
     let View { result, details } = match site.view(&id, &caller).await {
         Ok(view) => view,
+        Err(refusal @ Refusal::NotFound(_)) => {
+            return match reader::resolve(&*site.reader, &id, &caller).await {
+                Ok(whole) if whole != id => Redirect::temporary(&format!("/runs/{whole}")).into_response(),
+                found => refused(&site, &found.err().unwrap_or(refusal)),
+            };
+        }
         Err(refusal) => return refused(&site, &refusal),
     };
     let is_running = result.status == Status::Running;
@@ -213,7 +209,9 @@ pub async fn trend(
     Visitor(caller): Visitor,
     Query(filter): Query<ListForm>,
 ) -> Response {
-    let mut runs = match site.runs(&ListForm { sort: String::new(), ..filter.clone() }, &caller).await {
+    let (name, in_order) =
+        (filter.get("name"), filter.without(&["sort"]).map(|(name, value)| (name.into(), value.into())));
+    let mut runs = match site.runs(&ListForm(in_order.collect()), &caller).await {
         Ok(runs) => runs,
         Err(refusal) => return refused(&site, &refusal),
     };
@@ -231,10 +229,10 @@ pub async fn trend(
             .collect();
         Series { title: format!("Throughput, {} ({})", latest.unit, latest.scope), points }
     });
-    let selection = |last: usize| format!("name={},last={last}", filter.name);
+    let selection = |last: usize| format!("name={name},last={last}");
     let controls = html! {
-        h1 { "Trend of " (format!("{:.200}", filter.name)) }
-        form { input type="hidden" name="name" value=(filter.name); input type="search" name="q" value=(filter.q) placeholder="label=value" aria-label="Search"; button { "Filter" } }
+        h1 { "Trend of " (format!("{name:.200}")) }
+        form { @for (name, value) in filter.without(&["q"]) { input type="hidden" name=(name) value=(value); } input type="search" name="q" value=(filter.get("q")) placeholder="label=value" aria-label="Search"; button { "Filter" } }
     };
     runs.reverse();
     let content = html! {

@@ -148,6 +148,10 @@ impl Worker {
             // We may have taken the turn without learning so, and must not then leave the run to ourselves.
             self.run.claims_turn |= self.run.turn.is_none() && self.run.turns_tried > 0;
         }
+        let is_as_we_left_it =
+            self.run.is_behind != Some(false) || (self.run.is_summed_up && !self.run.has_new_edge);
+        self.run.is_summed_up =
+            matches!(outcome, Ok(RunPhase::Closed)) && self.summary.is_some() && is_as_we_left_it;
         self.was_spoilt &= matches!(outcome, Ok(RunPhase::AwaitsReport(_)));
         fold.tidy(held);
         outcome

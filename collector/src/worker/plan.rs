@@ -58,6 +58,8 @@ pub struct RunState {
     pub has_new_edge: bool,
     /// Whether the files are behind the records, if that has been looked at.
     pub is_behind: Option<bool>,
+    /// We have closed the run, and still have its summary.
+    pub is_summed_up: bool,
     pub fold: Option<CaughtUp>,
     pub written: Option<Written>,
 }
@@ -121,9 +123,12 @@ fn without_turn(run: &RunState, survey: &Survey, now_s: f64, settings: &Settings
         Ask::Nothing => run.has_new_edge && !settings.is_embedded,
         _ => !run.is_crowded,
     };
+    // The last agents of a wide run ask when it has been closed, and that is not worth another fold.
+    let may_need_nothing =
+        run.ask == Ask::Nothing || (run.ask == Ask::Summary && run.is_summed_up && !run.has_new_edge);
     match run.is_behind {
         _ if is_written => Action::Wait,
-        None if run.ask == Ask::Nothing && survey.turn.is_none() => Action::Check,
+        None if may_need_nothing && survey.turn.is_none() => Action::Check,
         Some(false) => Action::Close,
         _ if wants_turn && run.turns_tried < MOST_TRIES_FOR_A_TURN => Action::TakeTurn,
         _ if needs_fold && run.fold.is_none() => Action::Fold,
@@ -227,6 +232,15 @@ mod tests {
             plan(&RunState { is_behind, ..RunState::default() }, &survey(None, 0.0), NOW_S, &SERVICE)
         };
         assert_eq!([None, Some(false), Some(true)].map(next), [Check, Close, TakeTurn]);
+    }
+
+    #[test]
+    fn an_agent_that_asks_after_the_close_costs_no_fold() {
+        let next = |has_new_edge| {
+            let run = RunState { ask: Ask::Summary, is_summed_up: true, has_new_edge, ..RunState::default() };
+            plan(&run, &survey(None, 0.0), NOW_S, &SERVICE)
+        };
+        assert_eq!([false, true].map(next), [Check, TakeTurn]);
     }
 
     #[test]

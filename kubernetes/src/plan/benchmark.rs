@@ -7,31 +7,28 @@ use crate::file::{File, child, nearest};
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::Value;
-
-/// Labels of each run, by which a series is resumed.
-pub const SERIES_LABEL: &str = "series";
-pub const CASE_LABEL: &str = "case";
-const MOST_JOBS: usize = 10_000;
-
-type Parameters = Vec<(String, String)>;
+use std::time::Duration;
+use trainmeter_model::matrix::{self, CASE_LABEL, Case, Cell, Matrix, SERIES_LABEL};
 
 #[derive(Default, Deserialize)]
 #[cfg_attr(test, derive(serde::Serialize))]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Benchmark {
+pub struct Benchmark {
     api_version: Option<String>,
     kind: String,
-    name: String,
+    pub name: String,
     namespace: Option<String>,
-    labels: IndexMap<String, String>,
-    matrix: IndexMap<String, Vec<String>>,
-    repeats: Option<u32>,
-    concurrency: Option<u32>,
+    pub labels: IndexMap<String, String>,
+    pub matrix: Matrix,
+    pub repeats: Option<u32>,
+    pub concurrency: Option<u32>,
     timeout: Option<String>,
-    nodes: Option<Nodes>,
-    inside: bool,
+    pub nodes: Option<Nodes>,
+    pub inside: bool,
     post: Option<String>,
     template: Value,
+    /// What `sweep` runs in place of the template.
+    pub command: Value,
 }
 
 pub fn is_one(kind: &str, document: &Value) -> bool {
@@ -41,7 +38,9 @@ pub fn is_one(kind: &str, document: &Value) -> bool {
 
 pub fn read(file: &File, at: &str, options: &Options, plan: &mut Plan) {
     let benchmark: Benchmark = file.read(at);
+    file.require(at, &["name", "template"]);
     benchmark.check(file, at);
+    benchmark.check_template(file, at);
     if plan.series.is_some() {
         return file.mistake(at, "a file may have only one benchmark");
     }
@@ -50,33 +49,48 @@ pub fn read(file: &File, at: &str, options: &Options, plan: &mut Plan) {
     plan.namespace.clone_from(&benchmark.namespace);
     plan.at_once = Some(benchmark.concurrency.unwrap_or(1) as usize);
     plan.needs_nodes = benchmark.nodes.is_some();
-    plan.timeout = benchmark.timeout.as_deref().and_then(|text| {
-        let timeout = trainmeter_agent::cli::duration(text);
-        timeout.map_err(|reason| file.mistake(&child(at, "timeout"), format!("`timeout`: {reason}"))).ok()
-    });
+    plan.timeout = benchmark.timeout(file, at);
 
-    let lengths = benchmark.matrix.values().map(|values| values.len().max(1));
     let repeats = benchmark.repeats.unwrap_or(1).max(1);
-    if lengths.fold(repeats as usize, usize::saturating_mul) > MOST_JOBS {
-        return file.mistake(&child(at, "matrix"), format!("that is more than {MOST_JOBS} jobs"));
+    if let Err(reason) = matrix::check_size(&benchmark.matrix, repeats) {
+        return file.mistake(&child(at, "matrix"), reason);
     }
     let expansion = Expansion { benchmark: &benchmark, file, at: child(at, "template"), series, options };
-    let cells = cells(&benchmark.matrix);
     let groups = benchmark.nodes.as_ref().map_or(vec![Vec::new()], |nodes| {
-        let needs_gpus = expansion.job(&cells[0], &[], 1).gpus().is_some();
+        let needs_gpus =
+            expansion.job(&matrix::cases(&benchmark.matrix, &[Vec::new()], 1)[0]).gpus().is_some();
         nodes.groups(options.nodes.as_deref(), needs_gpus, file, &child(at, "nodes"), &mut plan.notes)
     });
-    // Repeats are outermost, so that a drift of the cluster touches every cell alike.
-    for repeat in 1..=repeats {
-        for cell in &cells {
-            plan.jobs.extend(groups.iter().map(|group| expansion.job(cell, group, repeat)));
-        }
-    }
+    plan.jobs
+        .extend(matrix::cases(&benchmark.matrix, &groups, repeats).iter().map(|case| expansion.job(case)));
 }
 
 impl Benchmark {
+    /// The file's first document. Its mistakes are left with the file.
+    pub fn for_a_sweep(file: &File) -> Self {
+        let benchmark: Self = file.read("/0");
+        benchmark.check(file, "/0");
+        if benchmark.post.is_some() {
+            file.mistake(
+                "/0/post",
+                "only `submit` runs `post`; let the job write its scores for --result-file",
+            );
+        }
+        if benchmark.nodes.as_ref().is_some_and(|nodes| !nodes.selector.is_empty()) {
+            file.mistake(
+                "/0/nodes/selector",
+                "only Kubernetes has `selector`; give `names`, or allocate those nodes",
+            );
+        }
+        benchmark
+    }
+
+    pub fn timeout(&self, file: &File, at: &str) -> Option<Duration> {
+        let timeout = trainmeter_agent::cli::duration(self.timeout.as_ref()?);
+        timeout.map_err(|reason| file.mistake(&child(at, "timeout"), format!("`timeout`: {reason}"))).ok()
+    }
+
     fn check(&self, file: &File, at: &str) {
-        file.require(at, &["name", "template"]);
         let wrong = |key: &str, message: &str| file.mistake(&format!("{at}/{key}"), message);
         if self.api_version.as_ref().is_some_and(|version| version != "trainmeter.dev/v1") {
             wrong("apiVersion", "this trainmeter reads `apiVersion: trainmeter.dev/v1`");
@@ -89,38 +103,24 @@ impl Benchmark {
         }
         for (name, values) in &self.matrix {
             let (key, is_list) = (child("matrix", name), file.at(at)["matrix"][name].is_array());
-            if ["job", "repeat", "nodes", SERIES_LABEL, CASE_LABEL].contains(&name.as_str())
-                && (name != "nodes" || self.nodes.is_some())
-            {
-                wrong(&key, &format!("the name `{name}` is taken; choose another"));
+            if let Err(reason) = matrix::check_parameter(name, values, self.nodes.is_some()) {
+                wrong(&key, &reason);
             } else if values.is_empty() && (is_list || file.at(at)["matrix"][name].is_null()) {
                 wrong(&key, &format!("`{name}` needs at least one value"));
-            } else if std::collections::HashSet::<_>::from_iter(values).len() < values.len() {
-                wrong(&key, &format!("`{name}` has a value twice; `repeats` runs a job several times"));
-            } else if !self.template.is_null()
-                && !placeholders(&self.template.to_string()).any(|(_, used)| used == name)
-            {
-                wrong(
-                    &key,
-                    &format!(
-                        "the template does not use ${{{{ {name} }}}}, so its jobs would all be the same"
-                    ),
-                );
             }
         }
     }
-}
 
-fn cells(matrix: &IndexMap<String, Vec<String>>) -> Vec<Parameters> {
-    // A list that is wrong has been told; the template is still to be checked.
-    let stand_in = &vec!["1".to_owned()];
-    matrix.iter().fold(vec![Vec::new()], |cells, (name, values)| {
-        let values = if values.is_empty() { stand_in } else { values };
-        let extended = |cell: Parameters| {
-            values.iter().map(move |value| [&cell[..], &[(name.clone(), value.clone())]].concat())
-        };
-        cells.into_iter().flat_map(extended).collect()
-    })
+    fn check_template(&self, file: &File, at: &str) {
+        let text = self.template.to_string();
+        let is_unused =
+            |name: &&String| !self.template.is_null() && !placeholders(&text).any(|(_, used)| used == *name);
+        for name in self.matrix.keys().filter(is_unused) {
+            let message =
+                format!("the template does not use ${{{{ {name} }}}}, so its jobs would all be the same");
+            file.mistake(&child(&child(at, "matrix"), name), message);
+        }
+    }
 }
 
 /// Each `${{ name }}`, whole, and its name.
@@ -140,7 +140,8 @@ struct Expansion<'a> {
 }
 
 impl Expansion<'_> {
-    fn job(&self, cell: &Parameters, group: &[String], repeat: u32) -> Job {
+    fn job(&self, whole: &Case) -> Job {
+        let Case { cell, nodes: group, repeat } = whole;
         let Self { benchmark, file, options, .. } = self;
         let described = format!(
             "{} {cell:?} {group:?} {repeat} {:?} {:?}",
@@ -157,7 +158,7 @@ impl Expansion<'_> {
 
         let mut job = Job {
             parameters: cell.clone(),
-            nodes: group.into(),
+            nodes: group.clone(),
             case,
             ..Job::named(&benchmark.name, options)
         };
@@ -189,11 +190,7 @@ impl Expansion<'_> {
             .map(|line| Post::Command(vec!["sh".into(), "-c".into(), line]))
             .or(job.post);
 
-        let mut labels = cell.clone();
-        labels.extend((!group.is_empty()).then(|| ("nodes".into(), group.join(" "))));
-        labels.extend(
-            benchmark.repeats.filter(|&repeats| repeats > 1).map(|_| ("repeat".into(), repeat.to_string())),
-        );
+        let mut labels = whole.labels(benchmark.repeats.unwrap_or(1));
         job.title = labels
             .iter()
             .fold(benchmark.name.clone(), |title, (key, value)| format!("{title} {key}={value}"));
@@ -202,7 +199,7 @@ impl Expansion<'_> {
         job.finish(Some(&benchmark.name), &labels, options)
     }
 
-    fn fill(&self, template: &Value, at: &str, values: &Parameters) -> Value {
+    fn fill(&self, template: &Value, at: &str, values: &Cell) -> Value {
         match template {
             Value::Array(items) => items
                 .iter()

@@ -5,6 +5,7 @@ use crate::inject::{self, Patch};
 use crate::kinds::{self, Kind};
 use crate::{INJECT_LABEL, Json};
 use serde_json::{Value, json};
+use trainmeter_analysis::table::Trial;
 use trainmeter_proto::names;
 
 /// The label that every object of a job has, and its pods too.
@@ -77,6 +78,17 @@ fn gpus_of(template: &Value) -> u64 {
 }
 
 impl Job {
+    /// For the table. The jobs of a benchmark go by their values, and others by their titles.
+    pub fn trial<'a>(
+        &self,
+        has_succeeded: bool,
+        result: Option<&'a trainmeter_model::RunResult>,
+    ) -> Trial<'a> {
+        let name = if self.case.is_empty() { self.title.clone() } else { String::new() };
+        let (parameters, nodes) = (self.parameters.clone(), self.nodes.clone());
+        Trial { name, parameters, nodes, has_succeeded, gpus: self.gpus(), result }
+    }
+
     pub fn measure_inside(&mut self) {
         self.patch_templates(|_, patch| patch.annotate("trainmeter.dev/inside", "true"));
         // A TrainJob's pods come from a runtime, whose templates we do not see.
@@ -131,8 +143,8 @@ impl Job {
 
     /// Applies the flags, and tells the agents their run.
     pub fn finish(mut self, name: Option<&str>, labels: &[(String, String)], options: &Options) -> Self {
-        let labels =
-            Vec::from_iter(labels.iter().chain(&options.label).map(|(key, value)| format!("{key}={value}")));
+        let line = |(key, value): &(String, String)| format!("{key}={value}");
+        let labels = Vec::from_iter(labels.iter().chain(&options.label).map(line));
         let (tag, run_id) = (self.tag.clone(), self.run_id.clone());
         self.patch_templates(|kind, patch| {
             patch.add(&["metadata", "labels", TAG_LABEL], tag.clone().into());
@@ -148,11 +160,9 @@ impl Job {
                     .filter(|_| own(&annotation).is_none())
                     .inspect(|value| patch.annotate(&annotation, value));
             }
-            if !labels.is_empty() {
-                let lines = own("trainmeter.dev/labels")
-                    .map(str::trim)
-                    .into_iter()
-                    .chain(labels.iter().map(|line| &**line));
+            if !labels.is_empty() || !options.team_labels.is_empty() {
+                let own = own("trainmeter.dev/labels").map(|lines| lines.trim().to_owned());
+                let lines = options.team_labels.iter().map(line).chain(own).chain(labels.clone());
                 patch.annotate("trainmeter.dev/labels", &Vec::from_iter(lines).join("\n"));
             }
             if let Ok((index, container)) = inject::target(&template, kind) {

@@ -4,12 +4,12 @@ mod benchmark;
 mod job;
 mod manifest;
 mod nodes;
-pub mod table;
 #[cfg(test)]
 mod tests;
 
-pub use benchmark::{CASE_LABEL, SERIES_LABEL};
+pub use benchmark::Benchmark;
 pub use job::{Job, Object, TAG_LABEL};
+pub use nodes::Nodes;
 
 use trainmeter_model::key_value;
 
@@ -35,6 +35,9 @@ pub struct Options {
     /// A label for each run; may be repeated
     #[arg(long, value_name = "K=V", value_parser = key_value)]
     pub label: Vec<(String, String)>,
+    /// Those of `trainmeter.toml`, which all others outrank.
+    #[arg(skip)]
+    pub team_labels: Vec<(String, String)>,
     /// For each job that names none of its own.
     #[arg(skip)]
     pub post: Option<Post>,

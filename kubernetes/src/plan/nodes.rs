@@ -7,14 +7,15 @@ use crate::inject::wants_gpus;
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use trainmeter_model::matrix;
 
 #[derive(Default, Deserialize)]
 #[cfg_attr(test, derive(serde::Serialize))]
 #[serde(default)]
-pub(super) struct Nodes {
+pub struct Nodes {
     each: Option<String>,
-    selector: IndexMap<String, String>,
-    names: Vec<String>,
+    pub selector: IndexMap<String, String>,
+    pub names: Vec<String>,
 }
 
 /// Why a job could not run there.
@@ -31,6 +32,13 @@ fn defect(node: &Value, needs_gpus: bool) -> Option<&'static str> {
 }
 
 impl Nodes {
+    pub fn group_size(&self, file: &File, at: &str) -> usize {
+        if !matches!(self.each.as_deref(), None | Some("node" | "pair")) {
+            file.mistake(&child(at, "each"), "`each` must be node or pair");
+        }
+        if self.each.as_deref() == Some("pair") { 2 } else { 1 }
+    }
+
     /// Before the cluster's nodes are known, the names in the file or two made-up ones stand in.
     pub fn groups(
         &self,
@@ -40,15 +48,8 @@ impl Nodes {
         at: &str,
         notes: &mut Vec<String>,
     ) -> Vec<Vec<String>> {
-        let size = match self.each.as_deref() {
-            None | Some("node") => 1,
-            Some("pair") => 2,
-            Some(_) => {
-                file.mistake(&child(at, "each"), "`each` must be node or pair");
-                1
-            }
-        };
-        let mut names = match cluster {
+        let size = self.group_size(file, at);
+        let names = match cluster {
             Some(cluster) => self.choose(cluster, needs_gpus, file, at, notes),
             None if self.names.is_empty() => vec!["first-node".into(), "second-node".into()],
             None => self.names.clone(),
@@ -58,10 +59,8 @@ impl Nodes {
                 at,
                 format!("it needs {size} usable nodes that match, and there are {}", names.len()),
             );
-        } else if names.len() % size == 1 {
-            names.push(names[0].clone());
         }
-        names.chunks(size).map(<[_]>::to_vec).collect()
+        if size == 2 { matrix::pairs(&names) } else { names.into_iter().map(|name| vec![name]).collect() }
     }
 
     fn choose(

@@ -1,5 +1,6 @@
 use super::*;
 use serde_json::{Value, json};
+use trainmeter_analysis::table::{Table, TableRow, table};
 use trainmeter_model::{RateScope, RunResult, Throughput};
 
 const BENCHMARK: &str = "
@@ -28,7 +29,7 @@ fn plan(text: &str, options: &Options) -> Plan {
     plan
 }
 
-fn rows(plan: &Plan, unit: &str, rate: impl Fn(&Job) -> f64) -> Vec<table::TableRow> {
+fn rows(plan: &Plan, unit: &str, rate: impl Fn(&Job) -> f64) -> Vec<TableRow> {
     let result = |job| {
         let entry = Throughput {
             unit: unit.parse().unwrap(),
@@ -39,7 +40,8 @@ fn rows(plan: &Plan, unit: &str, rate: impl Fn(&Job) -> f64) -> Vec<table::Table
         RunResult { throughput: vec![entry], ..RunResult::default() }
     };
     let results = Vec::from_iter(plan.jobs.iter().map(result));
-    table::rows(plan.jobs.iter().zip(&results).map(|(job, result)| (job, rate(job) > 0.0, Some(result))))
+    let trials = plan.jobs.iter().zip(&results).map(|(job, result)| job.trial(rate(job) > 0.0, Some(result)));
+    table(&Vec::from_iter(trials), None).rows
 }
 
 fn nodes(count: usize) -> Options {
@@ -126,13 +128,13 @@ fn nodes_are_ranked_with_the_failed_and_the_slow_first() {
         ranked,
         [("n3", 0, false), ("n2", 2, true), ("n1", 2, false), ("n5", 2, false), ("n4", 2, false)]
     );
-    assert!(table::render(&rows).contains("-10.0% OUTLIER"));
+    assert!(trainmeter_render::table::text(&Table { rows, notes: Vec::new() }).contains("-10.0% OUTLIER"));
 }
 
 #[test]
 fn a_pairs_workers_are_kept_on_it_and_apart() {
     let plan = plan(include_str!("../../../examples/nccl-tests.yaml"), &nodes(3));
-    assert_eq!(Vec::from_iter(plan.jobs.iter().map(|job| job.nodes.join(" "))), ["n1 n2", "n3 n1"]);
+    assert_eq!(Vec::from_iter(plan.jobs.iter().map(|job| job.nodes.join(" "))), ["n1 n2", "n3 n1", "n2 n3"]);
     let [launcher, worker] = ["Launcher", "Worker"].map(|role| {
         &plan.jobs[1].objects[0].manifest["spec"]["mpiReplicaSpecs"][role]["template"]["spec"]["affinity"]
     });

@@ -20,7 +20,9 @@ use std::time::Duration;
 use tokio::sync::watch;
 use trainmeter_agent::cli;
 use trainmeter_agent::delivery::CollectorUrl;
+use trainmeter_analysis::accept::ClusterVerdict;
 use trainmeter_collector::reader::RunReader;
+use trainmeter_model::RunResult;
 use trainmeter_store::backend::{Location, Store};
 
 #[derive(clap::Args, Default)]
@@ -69,8 +71,12 @@ pub struct Site {
     pub archive: Option<Store>,
 }
 
+/// From runs, the nodes that they should be of, and their selection, it makes the verdict and its document.
+type Accept<'a> = dyn Fn(&[&RunResult], Vec<String>, &str) -> Result<ClusterVerdict> + 'a;
+
 /// What the command that runs the jobs provides.
-pub struct Terminal {
+pub struct Terminal<'a> {
+    pub accept: &'a Accept<'a>,
     pub print: fn(&str) -> Result<()>,
     /// Starts to listen for Ctrl-C, at which its value becomes true.
     pub interruption: fn() -> Result<watch::Receiver<bool>>,

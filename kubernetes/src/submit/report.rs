@@ -2,12 +2,20 @@
 
 use super::follow::Outcome;
 use super::{LaunchFlags, Site};
-use crate::plan::{Plan, table};
+use crate::plan::Plan;
 use serde_json::json;
+use trainmeter_analysis::accept::ClusterVerdict;
+use trainmeter_analysis::table::table;
 use trainmeter_model::text::pretty_json;
-use trainmeter_render::summary;
+use trainmeter_render::{acceptance, summary};
 
-pub fn of(plan: &Plan, outcomes: &[Option<Outcome>], site: &Site, flags: &LaunchFlags) -> String {
+pub fn of(
+    plan: &Plan,
+    outcomes: &[Option<Outcome>],
+    verdict: Option<&ClusterVerdict>,
+    site: &Site,
+    flags: &LaunchFlags,
+) -> String {
     let jobs = || plan.jobs.iter().zip(outcomes);
     if flags.detach {
         let begun = Vec::from_iter(
@@ -28,18 +36,20 @@ pub fn of(plan: &Plan, outcomes: &[Option<Outcome>], site: &Site, flags: &Launch
             }
         });
     }
-    let rows = table::rows(jobs().map(|(job, outcome)| match outcome {
-        Some(Outcome { failure, result }) => (job, failure.is_none(), result.as_ref()),
-        None => (job, false, None),
-    }));
+    let trials = jobs().map(|(job, outcome)| match outcome {
+        Some(Outcome { failure, result }) => job.trial(failure.is_none(), result.as_ref()),
+        None => job.trial(false, None),
+    });
+    let table = table(&Vec::from_iter(trials), None);
     if !flags.json {
-        return table::render(&rows);
+        let verdict = verdict.map_or(String::new(), |verdict| format!("\n{}", acceptance::text(verdict)));
+        return trainmeter_render::table::text(&table) + &verdict;
     }
     let described = jobs().map(|(job, outcome)| {
         let failure = outcome.as_ref().map_or(Some("it was not started"), |outcome| outcome.failure.as_deref());
         json!({"job": job.title, "failure": failure, "result": outcome.as_ref().map(|outcome| &outcome.result)})
     });
     pretty_json(
-        &json!({"series": plan.series.as_ref().map(|(_, id)| id), "rows": rows, "jobs": Vec::from_iter(described)}),
+        &json!({"series": plan.series.as_ref().map(|(_, id)| id), "rows": table.rows, "notes": table.notes, "acceptance": verdict, "jobs": Vec::from_iter(described)}),
     )
 }

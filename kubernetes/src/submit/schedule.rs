@@ -3,12 +3,14 @@
 use super::follow::{CreatedObjects, Outcome, Submission};
 use super::{Interrupted, LaunchFlags, Site, Terminal, prepare, report};
 use crate::file::File;
-use crate::plan::{CASE_LABEL, Job, Plan, Post, SERIES_LABEL, TAG_LABEL};
+use crate::plan::{Job, Plan, Post, TAG_LABEL};
 use anyhow::{Context, Result, ensure};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use std::time::Duration;
 use trainmeter_agent::user;
+use trainmeter_analysis::accept::Fitness;
+use trainmeter_model::matrix::{CASE_LABEL, SERIES_LABEL};
 use trainmeter_model::text::plural;
 use trainmeter_model::{EndReason, Status};
 
@@ -38,13 +40,14 @@ async fn finished(plan: &Plan, site: &Site) -> Result<Vec<Option<Outcome>>> {
     Ok(outcomes)
 }
 
+/// Returns the verdict on the nodes, if the plan is one for each node or pair.
 pub async fn run(
     plan: &Plan,
     file: Option<&File>,
     site: &Site,
     flags: &LaunchFlags,
-    terminal: Terminal,
-) -> Result<()> {
+    terminal: Terminal<'_>,
+) -> Result<Option<Fitness>> {
     let mut outcomes = finished(plan, site).await?;
     let mut waiting =
         Vec::from_iter(plan.jobs.iter().enumerate().filter(|(index, _)| outcomes[*index].is_none()));
@@ -108,7 +111,13 @@ pub async fn run(
         launch.remove(&shared).await;
     }
     begun?;
-    (terminal.print)(&report::of(plan, &outcomes, site, flags))?;
+    let results = Vec::from_iter(outcomes.iter().flatten().filter_map(|outcome| outcome.result.as_ref()));
+    let verdict = plan.series.as_ref().filter(|_| plan.needs_nodes && !flags.detach).map(|(_, series)| {
+        let nodes = plan.jobs.iter().flat_map(|job| job.nodes.clone()).collect();
+        (terminal.accept)(&results, nodes, &format!("{SERIES_LABEL}={series}"))
+    });
+    let judged = verdict.as_ref().and_then(|verdict| verdict.as_ref().ok());
+    (terminal.print)(&report::of(plan, &outcomes, judged, site, flags))?;
     let failures = outcomes
         .iter()
         .filter(|outcome| outcome.as_ref().is_none_or(|outcome| outcome.failure.is_some()))
@@ -118,5 +127,5 @@ pub async fn run(
     }
     ensure!(!launch.is_interrupted(), Interrupted);
     ensure!(failures == 0, "{failures} of {} failed", plural(plan.jobs.len(), "job"));
-    Ok(())
+    Ok(verdict.transpose()?.map(|cluster| cluster.verdict))
 }

@@ -191,7 +191,8 @@ pub fn environment(result: &RunResult, details: &Details) -> Markup {
         _ => cut(&value.as_str().map_or(value.to_string(), str::to_owned), 200),
     };
     // Variables come after what is spelt out.
-    let mut setup = Vec::from_iter(&details.setup);
+    let mut setup = Vec::from_iter(details.setup.clone());
+    setup.extend(result.provenance.named().map(|(what, value)| (what, [value].into())));
     setup.sort_by_key(|(thing, _)| (thing.contains('_'), thing.to_lowercase()));
     html! {
         @if !result.metrics.is_empty() {

@@ -11,8 +11,6 @@ use zstd::zstd_safe;
 const FRAME_BYTES: usize = 512 << 10;
 /// A frame ends with a whole batch, and one from a saved log can be large.
 const LARGEST_FRAME_BYTES: u64 = 256 << 20;
-/// The number of `batches` in `Segment`.
-const BATCHES_FIELD: u32 = 1;
 const COMPRESSION_LEVEL: i32 = 1;
 /// A segment with so many records in one frame is of a large run, and is soon replaced by a pack.
 const MANY_RECORDS: usize = 2000;
@@ -38,8 +36,7 @@ impl FrameWriter {
             packer.push(batch);
             return if packer.is_full() { self.end_frame() } else { Ok(()) };
         }
-        // Two encoded messages, one after the other, are one with the batches of both.
-        prost::encoding::message::encode(BATCHES_FIELD, batch, &mut self.frame);
+        super::wire::write(batch, &mut self.frame);
         self.records_in_frame += batch.batch.as_ref().map_or(0, |batch| batch.records.len());
         if self.frame.len() >= FRAME_BYTES { self.end_frame() } else { Ok(()) }
     }

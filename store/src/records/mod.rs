@@ -10,6 +10,7 @@ pub mod frames;
 mod inbox;
 pub mod pack;
 mod segment_reader;
+mod wire;
 
 pub use inbox::Inbox;
 pub use segment_reader::{Content, SegmentReader};

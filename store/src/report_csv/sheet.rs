@@ -5,8 +5,9 @@ use csv::ByteRecord;
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 use trainmeter_compat_names as kubebench;
-use trainmeter_model::{FindingKind, RunSummary, text};
-use trainmeter_proto::text::{printable, printable_lines};
+use trainmeter_model::{FindingKind, RunSummary};
+use trainmeter_proto::text::printable;
+use trainmeter_render::grid::csv_cell;
 
 const FIRST_COLUMNS: [&str; 20] = [
     "id",
@@ -61,7 +62,7 @@ fn place_of(column: &str) -> usize {
 /// Our report with the rows of these runs made anew. A run with no summary loses its row.
 pub fn with_rows(report: &[u8], runs: &BTreeMap<String, Option<RunSummary>>) -> Result<Vec<u8>> {
     let cells_of = |run: &RunSummary| {
-        BTreeMap::from_iter(row(run).into_iter().map(|(name, value)| (printable(&name), cell(value))))
+        BTreeMap::from_iter(row(run).into_iter().map(|(name, value)| (printable(&name), csv_cell(value))))
     };
     let mut new = Vec::from_iter(runs.values().flatten());
     new.sort_by_key(|run| run.order());
@@ -141,21 +142,6 @@ fn row(result: &RunSummary) -> BTreeMap<String, Value> {
     row
 }
 
-/// A spreadsheet runs text that starts like a formula, quoted or not; an apostrophe stops it.
-fn cell(value: Value) -> String {
-    match value {
-        Value::Null => String::new(),
-        Value::String(text)
-            if text.starts_with(['\t', '\r', '\n'])
-                || printable_lines(&text).trim_start().starts_with(['=', '+', '-', '@']) =>
-        {
-            format!("'{}", printable_lines(&text))
-        }
-        Value::String(text) => printable_lines(&text),
-        other => text::escape_unprintable(other.to_string()),
-    }
-}
-
 /// Keeps no more of a run than its row, since a store may have very many.
 #[derive(Default)]
 pub struct ReportCsv {
@@ -172,7 +158,7 @@ impl ReportCsv {
             let next = self.places.len();
             let place = *self.places.entry(printable(&name)).or_insert(next);
             cells.resize(cells.len().max(place + 1), String::new());
-            cells[place] = cell(value);
+            cells[place] = csv_cell(value);
         }
         let (time, id) = run.order();
         self.rows.push((time, id.clone(), json!(cells).to_string().into()));
@@ -197,13 +183,6 @@ impl ReportCsv {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn text_cannot_become_a_formula_and_numbers_stay_numbers() {
-        let shown =
-            [json!("=1+1"), json!(" @x"), json!("\tx"), json!("-2"), json!(-2), json!("a=b")].map(cell);
-        assert_eq!(shown, ["'=1+1", "' @x", "'\tx", "'-2", "-2", "a=b"]);
-    }
 
     #[test]
     fn rows_are_oldest_first_and_cells_stay_under_their_columns() {
