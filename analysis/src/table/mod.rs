@@ -107,6 +107,13 @@ fn good_results<'a, 'b: 'a>(trials: impl Iterator<Item = &'a Trial<'b>>) -> Vec<
     trials.filter(|trial| trial.has_succeeded).filter_map(|trial| trial.result).collect()
 }
 
+/// Where no GPU was seen, a result counts its ranks, which only for a saved log may be taken for GPUs.
+fn gpus_of(run: &RunResult) -> Option<u32> {
+    run.efficiency
+        .gpus
+        .filter(|_| !run.gpus.is_empty() || run.started_at.is_none() || run.efficiency.gpus != run.world_size)
+}
+
 fn row(trials: &[&Trial<'_>], common: Option<&Throughput>, unit: Option<&str>) -> TableRow {
     let (good, all) =
         (good_results(trials.iter().copied()), || trials.iter().filter_map(|trial| trial.result));
@@ -131,7 +138,7 @@ fn row(trials: &[&Trial<'_>], common: Option<&Throughput>, unit: Option<&str>) -
         succeeded,
         failures: trials.len() - succeeded,
         runs: all().map(|run| run.id.clone()).collect(),
-        gpus: all().find_map(|run| run.efficiency.gpus).map(u64::from).or(trials[0].gpus),
+        gpus: all().find_map(gpus_of).map(u64::from).or(trials[0].gpus),
         ranks: good.iter().filter_map(|run| run.world_size).max().map(u64::from),
         unit: like.map(|like| like.unit.clone()),
         scope: like.map(|like| like.scope.clone()),
