@@ -22,7 +22,7 @@ pub mod recorder;
 pub mod redact;
 pub mod run;
 mod stop;
-mod terminate;
+pub mod terminate;
 #[cfg(test)]
 mod testing;
 pub mod user;

@@ -58,8 +58,9 @@ pub struct Attempt {
     pub observed: Observed,
     /// Its command is Ray's client, which has said that the job failed.
     has_failed_in_ray: bool,
-    /// When an agent of the run ended its job, for having measured enough.
+    /// When an agent of the run ended its job, for having measured enough or because its time was up.
     pub stopped_s: Option<f64>,
+    pub is_timed_out: bool,
     pub provenance: trainmeter_proto::Provenance,
     pub machine: Option<Machine>,
     /// Its agent has said which GPUs there are, if any.
@@ -93,6 +94,7 @@ impl Attempt {
             observed: Observed::default(),
             has_failed_in_ray: false,
             stopped_s: None,
+            is_timed_out: false,
             provenance: Default::default(),
             machine: None,
             has_inventory: false,
@@ -157,12 +159,20 @@ impl Attempt {
         self.exit.as_ref()?.1.code.or(self.observed.exit_code)
     }
 
+    pub fn outcome_of_a_stop(&self) -> (Status, EndReason) {
+        if self.is_timed_out {
+            (Status::Failed, EndReason::TimedOut)
+        } else {
+            (Status::Succeeded, EndReason::Stopped)
+        }
+    }
+
     /// How it ended, if it has.
     pub fn outcome(&self) -> Option<(Status, EndReason)> {
         let (ended_s, exit) = self.exit.as_ref()?;
         // Ranks fail when one of them is gone, and their nodes' clocks may differ a little.
         if self.stopped_s.is_some_and(|at_s| self.started_s < at_s && *ended_s > at_s - 1.0) {
-            return Some((Status::Succeeded, EndReason::Stopped));
+            return Some(self.outcome_of_a_stop());
         }
         // The cgroup may hold other processes too, so the job must have died of KILL.
         let died_of_kill = exit.code.is_none_or(|code| code == 128 + SIGKILL);

@@ -82,7 +82,7 @@ pub fn decide(attempts: &[Attempt], now: Now) -> RunEnding {
     let verdict = |attempt: &Attempt| match attempt.outcome() {
         Some(outcome) => outcome,
         // A launcher kills the ranks that are left, with their agents.
-        None if attempt.stopped_s > Some(attempt.started_s) => (Status::Succeeded, EndReason::Stopped),
+        None if attempt.stopped_s > Some(attempt.started_s) => attempt.outcome_of_a_stop(),
         None => (Status::Lost, EndReason::WentSilent),
     };
     // Of equally bad ends the first, since it usually caused the others.
@@ -113,7 +113,7 @@ pub fn decide(attempts: &[Attempt], now: Now) -> RunEnding {
     };
     let by_owner_s = of_the_owner.filter(|_| !by_lead).map(|verdict| verdict.seen_unix_ns as f64 / 1e9);
     // The code with which a job met our signal says nothing of it.
-    let is_stopped = reason == Some(EndReason::Stopped);
+    let is_stopped = matches!(reason, Some(EndReason::Stopped | EndReason::TimedOut));
     RunEnding {
         status,
         reason,

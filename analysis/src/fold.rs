@@ -51,6 +51,7 @@ pub(crate) struct FoldState {
     /// In the order of their times.
     pub edits: Vec<(f64, Edit)>,
     stopped_s: Option<f64>,
+    is_timed_out: bool,
     pub records: u64,
     /// When the lead succeeded, unless it has started again since.
     lead_ended_s: Option<f64>,
@@ -81,7 +82,7 @@ impl Fold {
                 attempt.start = start;
             }
             (attempt.index, attempt.member) = (attempts.len(), attempt.choose_member(attempts));
-            attempt.stopped_s = self.state.stopped_s;
+            (attempt.stopped_s, attempt.is_timed_out) = (self.state.stopped_s, self.state.is_timed_out);
             attempts.push(attempt);
             attempts.len() - 1
         });
@@ -250,10 +251,13 @@ impl FoldState {
                 }
                 let _ = attempt.provenance.merge(&news.encode_to_vec()[..]);
             }
-            Kind::Stop(_) => {
-                self.stopped_s = Some(at_s);
+            Kind::Stop(stop) => {
+                (self.stopped_s, self.is_timed_out) = (Some(at_s), stop.is_timed_out);
                 for attempt in self.attempts.iter_mut().filter(|attempt| attempt.started_s < at_s) {
                     let earlier_s = attempt.stopped_s.filter(|earlier_s| attempt.started_s < *earlier_s);
+                    if earlier_s.is_none_or(|earlier_s| at_s < earlier_s) {
+                        attempt.is_timed_out = stop.is_timed_out;
+                    }
                     attempt.stopped_s = Some(at_s.min(earlier_s.unwrap_or(at_s)));
                 }
             }

@@ -12,6 +12,9 @@ use trainmeter_proto::{Batch, FailureKind, Kind, Record, Source, StoredBatch};
 /// known closely enough for this share of the time since the first step, and for this long.
 const HOLDING: (f64, f64) = (1.0 / 3.0, 2.0);
 
+/// A bar with no loss may only be preparing the data. If it ends within this time, what follows is waited for.
+const SHORT_BAR_S: f64 = 15.0;
+
 type IsEnough = dyn FnMut(&[Record]) -> bool;
 
 #[derive(Clone, Default)]
@@ -43,8 +46,8 @@ impl OwnSteps {
         }
     }
 
-    /// No more records can follow.
-    fn conclude(&mut self) -> Option<(Steps, Option<Throughput>)> {
+    /// Also whether the job has logged a loss. No more records can follow.
+    fn conclude(&mut self) -> Option<(Steps, Option<Throughput>, bool)> {
         let attempt = self.attempt.as_ref()?;
         let (attempts, span) = (std::slice::from_ref(attempt), (attempt.started_s, attempt.last_s()));
         self.progress.flush(attempts, &mut |_| {});
@@ -54,7 +57,11 @@ impl OwnSteps {
             Some(span),
             &mut Default::default(),
         );
-        Some((report.steps.clone(), report.throughput.first().cloned()))
+        Some((
+            report.steps.clone(),
+            report.throughput.first().cloned(),
+            report.metrics.keys().any(|name| name.to_lowercase().contains("loss")),
+        ))
     }
 }
 
@@ -66,7 +73,7 @@ pub fn headline(batches: &mut dyn Iterator<Item = Batch>) -> String {
         let source = source.unwrap_or_default();
         records.iter().for_each(|record| own.push(&source, record));
     }
-    let Some(((steps, throughput), attempt)) = own.conclude().zip(own.attempt) else {
+    let Some(((steps, throughput, _), attempt)) = own.conclude().zip(own.attempt) else {
         return "there are no records".into();
     };
     let mut line =
@@ -86,11 +93,18 @@ pub fn stopping_rule() -> Box<IsEnough> {
     let (mut own, mut holding) = (OwnSteps::default(), None);
     Box::new(move |records| {
         records.iter().for_each(|record| own.push(&Source::default(), record));
-        let (Some((steps, Some(Throughput { steady: Some(rate), ci95, .. }))), Some(attempt)) =
-            (own.clone().conclude(), &own.attempt)
+        let (
+            Some((steps, Some(Throughput { steady: Some(rate), ci95, source, .. }), has_loss)),
+            Some(attempt),
+        ) = (own.clone().conclude(), &own.attempt)
         else {
             return false;
         };
+        let steps_left = steps.total.zip(steps.last).map(|(total, last)| (total - last) as f64);
+        let left_s = steps_left.zip(steps.time_s.as_ref()).map(|(left, time_s)| left * time_s.p50);
+        if source == "tqdm" && !has_loss && left_s.is_some_and(|left_s| left_s < SHORT_BAR_S) {
+            return false;
+        }
         let done = steps.last.zip(steps.first).map_or(0, |(last, first)| last.abs_diff(first.max(1)) + 1);
         let is_close =
             |other: f64| attempt.start.until_share.is_some_and(|share| (other / rate - 1.0).abs() <= share);

@@ -138,6 +138,7 @@ impl Fold {
             excluded: false,
             command: namer.map_or(Vec::new(), |attempt| attempt.start.command.clone()),
             provenance: crate::provenance::of(&in_order),
+            logged_nodes: report.logged_nodes.clone(),
             world_size: report.world_size.map(|size| size as u32).or(places.world_size()),
             attempts,
             steps: report.steps.clone(),

@@ -1,21 +1,21 @@
 //! `trainmeter accept`
 
-use crate::selection::{RunsFlags, leave_out_running};
+use crate::selection::RunsFlags;
 use crate::{Exit, print};
 use anyhow::{Context, Result};
 use std::path::PathBuf;
 use trainmeter_agent::user;
 use trainmeter_analysis::accept::{ClusterVerdict, Criteria, Fitness, accept};
 use trainmeter_analysis::compare;
-use trainmeter_model::RunResult;
 use trainmeter_model::text::{pretty_json, timestamp};
+use trainmeter_model::{RunResult, hostlist};
 use trainmeter_render::acceptance;
 
 #[derive(clap::Args)]
 #[command(after_help = "It exits with 0 if every node passes, 4 if one fails, and otherwise 3.")]
 pub struct Accept {
-    /// The nodes that should have runs, with commas between them; one that has none is unchecked
-    #[arg(long, value_name = "NODES", value_delimiter = ',')]
+    /// The nodes that should have runs, such as a,b or n[01-16]; one that has none is unchecked
+    #[arg(long, value_name = "NODES")]
     expect: Vec<String>,
     /// Such as GB/s [default: the first that like runs have in common]
     #[arg(long)]
@@ -91,15 +91,10 @@ pub fn exit_by(verdict: Fitness) -> Result<()> {
 
 impl Accept {
     pub async fn run(self) -> Result<()> {
-        let mut chosen = self.runs.choose([]).await?;
-        // A node whose run still goes on has not passed.
-        let expected = chosen
-            .runs
-            .iter()
-            .filter(|run| run.status == trainmeter_model::Status::Running)
-            .flat_map(|run| run.nodes.clone());
-        let criteria = self.judging.criteria(self.unit, expected.chain(self.expect).collect());
-        leave_out_running(&mut chosen.runs);
+        let chosen = self.runs.choose([]).await?;
+        let criteria = self
+            .judging
+            .criteria(self.unit, self.expect.iter().flat_map(|list| hostlist::expand(list)).collect());
         anyhow::ensure!(!chosen.runs.is_empty(), "there are no such runs in {}", chosen.results);
         let results = chosen.whole().await?;
         let mut cluster = accept(&Vec::from_iter(&results), &criteria).map_err(anyhow::Error::msg)?;

@@ -86,6 +86,9 @@ impl Archive {
         let query = if self.moves { self.query.for_deleting() } else { self.query.query() };
         let ((from, ids), lease) =
             (self.store.with_runs(&self.ids, self.lease.lease).await?, self.lease.get());
+        if self.moves {
+            selection::check_sure(&self.ids, &ids, false)?;
+        }
         let query = RunQuery { ids, ..query };
         let chosen = selection::ended(&*Collector::reader(from.clone(), self.lease.lease), &query).await?;
         let to = self.store.credentials.open_archive(&self.to).await?;

@@ -103,6 +103,11 @@ impl Edit {
             .map_err(anyhow::Error::msg)?;
         let edited =
             results.attach(&id, names::EDIT_FILE, serde_json::to_vec(&edit)?, &Default::default()).await;
-        print_in_full(&edited.with_context(|| format!("cannot edit {id}"))?, &results.locate(&id), self.json)
+        let edited = edited.with_context(|| format!("cannot edit {id}"))?;
+        let is_for_mfu = edit.parameters.or(edit.flops_per_token).or(edit.peak_tflops).is_some();
+        if let Some(reason) = edited.missing.get("efficiency.mfu").filter(|_| is_for_mfu) {
+            trainmeter_agent::user::say(&format!("there is still no MFU: {reason}"));
+        }
+        print_in_full(&edited, &results.locate(&id), self.json)
     }
 }

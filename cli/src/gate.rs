@@ -13,7 +13,7 @@ use trainmeter_model::text::pretty_json;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Labels and --node choose the series. Other filters narrow only its earlier runs: the newest is always the one that is judged.\n\nIt exits with 0 for a pass, 3 if it is inconclusive, and 4 for a regression."
+    after_help = "Labels, --node and --gpu choose the series. Other filters narrow only its earlier runs: the newest is always the one that is judged.\n\nIt exits with 0 for a pass, 3 if it is inconclusive, and 4 for a regression."
 )]
 pub struct Gate {
     /// The name of the runs, as `run --name` gave it

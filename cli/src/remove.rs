@@ -11,7 +11,6 @@ use trainmeter_collector::ingest::Collector;
 use trainmeter_collector::reader::RunName;
 use trainmeter_model::RunQuery;
 use trainmeter_model::text::{plural, pretty_json};
-use trainmeter_proto::names;
 use trainmeter_render::list;
 use trainmeter_store::archive;
 
@@ -68,13 +67,8 @@ impl Removal {
         let ((store, ids), are_named) =
             (self.store.with_runs(given, self.lease.lease).await?, !given.is_empty());
         let is_asked = !self.yes && io::stdin().is_terminal();
-        for (name, id) in given.iter().zip(&ids).filter(|_| !is_asked && !self.dry_run) {
-            // A script that deletes `run-1` a second time must not hit `run-10`.
-            if let RunName::Word(word) = name {
-                let is_sure = word == id || names::is_ending_of(word, id) || (word == "last" && self.yes);
-                let fix = if word == "last" { "add --yes" } else { "give its whole id" };
-                ensure!(is_sure, "there is no run {word}, so nothing was deleted; if you mean {id}, {fix}");
-            }
+        if !is_asked && !self.dry_run {
+            selection::check_sure(given, &ids, self.yes)?;
         }
         let (store, query) = (&store, RunQuery { ids, ..query });
         let runs =

@@ -75,6 +75,9 @@ impl ResultsFlags {
             RunName::Word(word) => {
                 let results = self.open().await?;
                 let id = reader::resolve(&*results, word, &Default::default()).await?;
+                if id != *word && word != "last" {
+                    trainmeter_agent::user::say(&format!("{word} is taken for {id}"));
+                }
                 Ok((results, id))
             }
         }

@@ -10,8 +10,9 @@ use trainmeter_agent::{cli, user};
 use trainmeter_collector::reader::{self, RunName, RunReader, Selection, View, no_run};
 use trainmeter_model::matrix::{CASE_LABEL, SERIES_LABEL};
 use trainmeter_model::{
-    RunQuery, RunResult, RunSummary, Since, Status, check_key, key_value, last, since, status,
+    RunQuery, RunResult, RunSummary, Since, Status, check_key, key_value, last, set_once, since, status,
 };
+use trainmeter_proto::names;
 use trainmeter_store::catalog::Catalog;
 
 const READS_AT_ONCE: usize = 32;
@@ -88,15 +89,25 @@ impl Filters {
         }
         query.labels.extend(self.label.clone());
         query.statuses.extend(&self.status);
-        let older_than = self.older_than.map(|age| age.duration).or(query.older_than);
-        RunQuery { older_than, since: self.since.or(query.since), last: self.last.or(query.last), ..query }
+        RunQuery {
+            older_than: either("older-than", self.older_than.map(|age| age.duration), query.older_than),
+            since: either("since", self.since, query.since),
+            last: either("last", self.last, query.last),
+            ..query
+        }
     }
+}
+
+/// Exits with 2 if a flag and a term disagree.
+fn either<T: PartialEq>(key: &str, flag: Option<T>, mut term: Option<T>) -> Option<T> {
+    flag.map_or(Ok(()), |flag| set_once(key, &mut term, flag)).unwrap_or_else(|reason| cli::refuse(&reason));
+    term
 }
 
 impl QueryFlags {
     pub fn added_to(&self, query: RunQuery) -> RunQuery {
         let query = self.filters.added_to(query);
-        RunQuery { name: self.name.clone().or(query.name.clone()), ..query }
+        RunQuery { name: either("name", self.name.clone(), query.name.clone()), ..query }
     }
 
     pub fn query(&self) -> RunQuery {
@@ -158,7 +169,7 @@ impl RunsFlags {
             [RunName::Word(word)]
                 if runs.iter().all(|run| run.id != *word) && runs.iter().any(|run| run.name == *word) =>
             {
-                query.name = Some(word.clone())
+                query.name = either("name", query.name, Some(word.clone()))
             }
             _ => query.ids = selection.ids(&*results, &Default::default()).await?,
         }
@@ -211,7 +222,21 @@ impl Chosen {
     }
 }
 
-pub fn leave_out_running(runs: &mut Vec<RunSummary>) {
+/// A script that deletes `last` or a part of an id a second time must not hit another run.
+pub fn check_sure(given: &[RunName], ids: &[String], takes_last: bool) -> Result<()> {
+    for (name, id) in given.iter().zip(ids) {
+        if let RunName::Word(word) = name {
+            let is_sure = word == id || names::is_ending_of(word, id) || (word == "last" && takes_last);
+            ensure!(
+                is_sure,
+                "{word} could mean another run next time, so nothing was deleted; if you mean {id}, give its whole id"
+            );
+        }
+    }
+    Ok(())
+}
+
+fn leave_out_running(runs: &mut Vec<RunSummary>) {
     for run in runs.extract_if(.., |run| run.status == Status::Running) {
         user::say(&format!("left out, still running: {}", run.id));
     }

@@ -31,7 +31,7 @@ pub struct Sweep {
     #[arg(long, short, value_name = "FILE")]
     file: Option<PathBuf>,
     /// Only print each trial's command
-    #[arg(long)]
+    #[arg(long, conflicts_with = "resume")]
     dry_run: bool,
     #[command(flatten)]
     output: TableFlags,

@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use trainmeter_agent::user;
-use trainmeter_analysis::table::{self as analysis, Trial};
+use trainmeter_analysis::table::{self as analysis, TableRow, Trial};
 use trainmeter_model::matrix::{CASE_LABEL, REPEAT_LABEL, SERIES_LABEL};
 use trainmeter_model::text::pretty_json;
-use trainmeter_model::{RunSummary, natural_order, plain_text};
+use trainmeter_model::{RunSummary, key_of_label, natural_order, plain_text};
 use trainmeter_render::{plot, table as render};
 
 #[derive(clap::Args)]
@@ -88,8 +88,11 @@ impl Table {
     pub async fn run(self) -> Result<()> {
         let results = self.runs.choose(self.by.iter().map(String::as_str)).await?.ended().await?;
         let runs = Vec::from_iter(results.iter().map(RunSummary::of));
-        let keys =
-            if self.by.is_empty() { varying(runs.iter()).into_iter().cloned().collect() } else { self.by };
+        let keys = if self.by.is_empty() {
+            varying(runs.iter()).into_iter().map(|label| key_of_label(label)).collect()
+        } else {
+            self.by
+        };
         let values = |run: &RunSummary| Vec::from_iter(keys.iter().map(|key| plain_text(&run.value(key))));
         // Where each setting has a name of its own, the names do not keep the rows from being compared.
         let mut by_setting = BTreeMap::<_, Vec<_>>::new();
@@ -115,6 +118,18 @@ impl Table {
                 format!("a row has runs that differ in `{key}`; add it to --by to tell them apart")
             }),
         );
+        let commands = |row: &TableRow| {
+            BTreeSet::from_iter(
+                results.iter().filter(|run| row.runs.contains(&run.id)).map(|run| &run.command),
+            )
+            .len()
+        };
+        let are_trials = runs.iter().all(|run| run.labels.contains_key(CASE_LABEL));
+        if mixed.is_empty() && !are_trials && table.rows.iter().any(|row| commands(row) > 1) {
+            table.notes.push(
+                "a row has runs of different commands; `trainmeter edit --label` tells them apart".into(),
+            );
+        }
         self.output.print(&table, &table)
     }
 }

@@ -38,6 +38,10 @@ pub const FIELDS: [(&str, Read); 24] = [
 /// A label of one of these names must be written as `label.NAME`.
 const NEVER_LABELS: [&str; 3] = ["id", "name", "status"];
 
+pub fn key_of_label(label: &str) -> String {
+    format!("{}{label}", if NEVER_LABELS.contains(&label) { "label." } else { "" })
+}
+
 /// What a key has been found to mean in one run.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Meaning<'a> {

@@ -8,6 +8,7 @@ pub mod errors;
 mod fields;
 mod figures;
 pub mod hangs;
+pub mod hostlist;
 mod lease;
 pub mod matrix;
 mod output;

@@ -85,6 +85,33 @@ impl Condition {
         }
     }
 
+    /// Fails for a value of another sort than its key has, which could only find nothing.
+    fn check_value(&self, runs: &[RunSummary]) -> Result<(), String> {
+        let Self { key, value, relation } = self;
+        let known = || runs.iter().filter_map(|run| run.look_up(key)).filter(|(_, own)| !own.is_null());
+        let why_not = |(meaning, own): (Meaning<'_>, Value)| match (meaning, own, relation) {
+            (_, Value::Bool(_), _) if value.parse::<bool>().is_err() => Some("true or false"),
+            (_, Value::Number(_), _) if number(value).is_none() => Some("a number"),
+            (Meaning::Field(_), Value::String(_) | Value::Array(_), Relation::Ordered(..))
+                if key != "job" =>
+            {
+                Some("text, which takes = or !=")
+            }
+            (_, own, _)
+                if value.contains(' ')
+                    && RunQuery::is_term(value)
+                    && !RunQuery::is_term(&plain_text(&own)) =>
+            {
+                Some("one term; put commas between terms")
+            }
+            _ => None,
+        };
+        let reasons = known().map(why_not).collect::<Option<Vec<_>>>().unwrap_or_default();
+        reasons
+            .first()
+            .map_or(Ok(()), |sort| Err(format!("`{key}` cannot be held against `{value}`: it is {sort}")))
+    }
+
     fn holds(&self, run: &RunSummary) -> bool {
         let Some((meaning, own)) = run.look_up(&self.key) else { return self.relation == Relation::Unequal };
         let Relation::Ordered(wanted, may_be_equal) = self.relation else {
@@ -120,14 +147,37 @@ impl RunQuery {
             .min_by_key(|(at, ..)| *at)
             .filter(|(at, ..)| *at > 0)
             .ok_or(format!("`{term}` is no filter; expected such as name=bert, since=7d or loss<2"))?;
-        let (key, value) = (term[..at].trim(), &term[at + sign.len()..]);
+        let (key, value) = (term[..at].trim(), term[at + sign.len()..].trim());
+        if value.starts_with(['=', '<', '>']) && relation == Relation::Equal {
+            return Err(format!("in `{term}`, the sign is none of =, !=, <, <=, > and >="));
+        }
         let is_number =
             || number(value).is_some() || value.split('.').all(|part| part.parse::<u64>().is_ok());
         match (key, relation) {
-            ("name", Relation::Equal) => self.name = Some(value.into()),
-            ("older-than" | "older_than", Relation::Equal) => self.older_than = Some(age(value)?),
-            ("since", Relation::Equal) => self.since = Some(since(value)?),
-            ("last", Relation::Equal) => self.last = Some(last(value)?),
+            ("name", Relation::Equal) => match self.name.take_if(|name| name != value) {
+                None if self
+                    .conditions
+                    .iter()
+                    .all(|known| known.key != key || known.relation != relation) =>
+                {
+                    self.name = Some(value.into())
+                }
+                first => {
+                    self.conditions.extend(first.into_iter().chain([value.into()]).map(|value| Condition {
+                        key: key.into(),
+                        relation,
+                        value,
+                    }))
+                }
+            },
+            ("older-than" | "older_than", Relation::Equal) => {
+                set_once(key, &mut self.older_than, age(value)?)?
+            }
+            ("since", Relation::Equal) => set_once(key, &mut self.since, since(value)?)?,
+            ("last", Relation::Equal) => set_once(key, &mut self.last, last(value)?)?,
+            ("started" | "run.started", Relation::Ordered(..)) => {
+                return Err(format!("for `{term}`, use since= or older-than="));
+            }
             ("status", Relation::Equal) if status(value).is_ok() => self.statuses.push(status(value)?),
             // Any other `status` is a label of that name.
             ("status", _) if status(value).is_err() => {
@@ -145,7 +195,7 @@ impl RunQuery {
     pub fn check(&self, runs: &[RunSummary]) -> Result<(), String> {
         self.conditions.iter().try_for_each(|condition| match check_key(&condition.key, runs) {
             Err(_) if condition.key == "label.status" => status(&condition.value).map(drop),
-            checked => checked,
+            checked => checked.and_then(|()| condition.check_value(runs)),
         })
     }
 
@@ -182,6 +232,12 @@ impl FromStr for RunQuery {
         let mut query = Self::default();
         text.split(',').try_for_each(|term| query.add_term(term.trim())).map(|()| query)
     }
+}
+
+/// A second value would silently undo the first.
+pub fn set_once<T: PartialEq>(key: &str, known: &mut Option<T>, value: T) -> Result<(), String> {
+    let is_new = known.as_ref().is_none_or(|known| *known == value);
+    is_new.then(|| *known = Some(value)).ok_or(format!("`{key}` is given twice; give only one"))
 }
 
 /// Completing a folder's name in the shell adds a slash.
@@ -248,12 +304,24 @@ mod tests {
         let matches = |text: &str| text.parse::<RunQuery>().map(|query| query.matches(&run()));
         let yes = "name=bert,branch=main status=lost,status=failed status=draft label.branch=main node=n12 \
             gpu=a100 gpu=A100-SXM4 loss<2 loss<=1.5 eval.f1>0.8 bs=32,bs=64 bs>9 bs!=32 commit=abc torch=2.10 \
-            torch>2.9 torch>=2.10.0 user=team run.user=root status!=lost";
+            torch>2.9 torch>=2.10.0 name=x,name=bert,name=y user=team run.user=root status!=lost";
         yes.split_whitespace().for_each(|text| assert_eq!(matches(text), Ok(true), "{text}"));
         let no = "name=bert,branch=dev status=succeeded label.status=failed node=n gpu=A10 loss>1.5 bs=32 \
             loss>1,loss<1.2 commit=bc torch=2.1 torch>2.10 user=root absent<1";
         no.split_whitespace().for_each(|text| assert_eq!(matches(text), Ok(false), "{text}"));
-        for text in ["a,name=bert", "last=0", "older-than=30", "since=7", "loss<low", "=1", ""] {
+        for text in [
+            "a,name=bert",
+            "last=0",
+            "older-than=30",
+            "since=7",
+            "loss<low",
+            "=1",
+            "",
+            "bs==32",
+            "bs=>32",
+            "last=1,last=2",
+            "started>2020",
+        ] {
             assert!(matches(text).is_err(), "{text}");
         }
     }
@@ -262,6 +330,9 @@ mod tests {
     fn a_key_that_no_run_has_is_an_error() {
         let check = |text: &str| text.parse::<RunQuery>().unwrap().check(&[run()]);
         assert_eq!([check("branch=dev"), check("note=x"), check("loss>9")], [Ok(()), Ok(()), Ok(())]);
+        for text in ["excluded=yes", "loss=low", "node>3", "bs=32 repeat=1"] {
+            assert!(check(text).is_err(), "{text}");
+        }
         assert!(check("nmae=bert").is_err_and(|error| error.ends_with("the nearest is `name`")));
     }
 

@@ -1,5 +1,7 @@
 //! The content of `result.json`. Keys are only ever added.
 
+use crate::hostlist;
+use crate::matrix::NODES_LABEL;
 use crate::{
     EndReason, Figures, FindingKind, GapKind, GpuFigure, HostFigure, Member, Provenance, RankResult,
     RateScope, RateUnit, Status, StepParts,
@@ -47,6 +49,9 @@ pub struct RunResult {
     pub command: Vec<String>,
     #[serde(skip_serializing_if = "Provenance::is_empty")]
     pub provenance: Provenance,
+    /// The hosts that the job's output names as those of its ranks.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub logged_nodes: BTreeSet<String>,
     /// How many ranks there were.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub world_size: Option<u32>,
@@ -82,7 +87,7 @@ pub struct RunResult {
 
 impl RunResult {
     /// Where the job's agents ran. A launcher's node counts only if it has GPUs of the job, or there is no other.
-    pub fn nodes(&self) -> BTreeSet<&str> {
+    pub fn nodes_of_agents(&self) -> BTreeSet<&str> {
         let of = |of_launchers: bool| {
             let attempts =
                 self.attempts.iter().filter(move |attempt| attempt.member.is_launcher() == of_launchers);
@@ -92,6 +97,28 @@ impl RunResult {
         let is_alone = nodes.is_empty();
         nodes.extend(of(true).filter(|node| is_alone || self.gpus.iter().any(|gpu| gpu.node == *node)));
         nodes
+    }
+
+    /// Those that a label names. In a matrix, `nodes` may be how many there are.
+    pub fn labelled_nodes(&self) -> BTreeSet<String> {
+        let lists = [NODES_LABEL, "node"].into_iter().filter_map(|key| self.labels.get(key));
+        lists.filter(|list| list.parse::<u32>().is_err()).flat_map(|list| hostlist::expand(list)).collect()
+    }
+
+    /// Whether it is a saved log, or its only agent was around a launcher.
+    pub fn has_no_agent_at_its_ranks(&self) -> bool {
+        self.attempts.iter().all(|attempt| attempt.member.is_launcher() || attempt.started_at.is_none())
+    }
+
+    /// Where no agent was at its ranks, a label or its output may know better.
+    pub fn nodes(&self) -> BTreeSet<String> {
+        let (seen, labelled) = (self.nodes_of_agents(), self.labelled_nodes());
+        let logs_others = self.logged_nodes.len() > usize::from(!self.gpus.is_empty());
+        match self.has_no_agent_at_its_ranks() {
+            true if !labelled.is_empty() => labelled,
+            true if logs_others => self.logged_nodes.clone(),
+            _ => seen.into_iter().map(Into::into).collect(),
+        }
     }
 
     pub fn crash(&self) -> Option<&Finding> {

@@ -73,7 +73,7 @@ impl RunSummary {
             accepted: result.accepted.clone(),
             note: result.note.clone(),
             excluded: result.excluded,
-            nodes: result.nodes().into_iter().map(Into::into).collect(),
+            nodes: result.nodes().into_iter().collect(),
             provenance: result.provenance.clone(),
             world_size: result.world_size,
             steps: result.steps.clone(),
@@ -138,6 +138,6 @@ impl RunSummary {
     }
 }
 
-fn unix_ms(timestamp: &str) -> Option<i64> {
+pub fn unix_ms(timestamp: &str) -> Option<i64> {
     Some(timestamp.parse::<jiff::Timestamp>().ok()?.as_millisecond())
 }

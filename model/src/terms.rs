@@ -73,6 +73,8 @@ words! {
         Terminated,
         /// The agent ended the job, once it had been measured for as long as was asked.
         Stopped,
+        /// The agent ended it at a sweep's `--timeout`.
+        TimedOut,
         Evicted, Preempted, Suspended, WentSilent, AgentsMissing, LogEnded
     }
 }

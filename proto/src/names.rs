@@ -49,6 +49,14 @@ pub fn is_ending_of(part: &str, id: &str) -> bool {
     stem_and_minute(id).is_some() && part.len() >= 4 && id.ends_with(part)
 }
 
+/// A part does not split a number that somebody chose, since `pr-12` is another run than `pr-123`.
+pub fn is_part_of(part: &str, id: &str) -> bool {
+    let chosen = stem_and_minute(id).map_or(id, |(stem, _)| stem).as_bytes();
+    let splits_at =
+        |at: usize| at > 0 && chosen.get(at - 1..=at).is_some_and(|pair| pair.iter().all(u8::is_ascii_digit));
+    id.match_indices(part).any(|(at, _)| !splits_at(at) && !splits_at(at + part.len()))
+}
+
 pub fn check_run_key(key: &str) -> Result<(), String> {
     match is_indirect_key(key) {
         true if key.len() > MAX_KEY_BYTES => Err(format!("a run key has at most {MAX_KEY_BYTES} bytes")),

@@ -11,11 +11,15 @@ use trainmeter_proto::text::printable;
 fn headline(cluster: &ClusterVerdict) -> String {
     let count = |verdict| cluster.nodes.iter().filter(|node| node.verdict == verdict).count();
     let [passed, failed, unchecked] = [Fitness::Pass, Fitness::Fail, Fitness::Unchecked].map(count);
-    let lacking = if cluster.left_out.is_empty() {
-        String::new()
-    } else {
-        format!("; {} left out", plural(cluster.left_out.len(), "run"))
-    };
+    let lacking = [
+        (&cluster.faults, "fault", "with no node to blame"),
+        (&cluster.doubts, "doubt", "about the whole"),
+        (&cluster.left_out, "run", "left out"),
+    ];
+    let lacking = lacking.iter().filter(|(reasons, ..)| !reasons.is_empty());
+    let lacking = String::from_iter(
+        lacking.map(|(reasons, noun, rest)| format!("; {} {rest}", plural(reasons.len(), noun))),
+    );
     format!(
         "of {}, {passed} passed, {failed} failed and {unchecked} could not be checked{lacking}",
         plural(cluster.nodes.len(), "node")
@@ -58,7 +62,11 @@ pub fn text(cluster: &ClusterVerdict) -> String {
         ]
     };
     let mut lines = Vec::from_iter(not_checked(cluster, 5).iter().map(|what| format!("not checked: {what}")));
-    lines.extend(cluster.left_out.iter().chain(&cluster.notes).map(|note| format!("note: {note}")));
+    for (kind, reasons) in
+        [("note", &cluster.left_out), ("doubt", &cluster.doubts), ("fault", &cluster.faults)]
+    {
+        lines.extend(reasons.iter().map(|reason| format!("{kind}: {reason}")));
+    }
     lines.push(format!("{}: {}", cluster.verdict.to_string().to_uppercase(), headline(cluster)));
     lines.extend((!cluster.exclude.is_empty()).then(|| format!("--exclude={}", cluster.exclude)));
     grid::aligned(cluster.nodes.iter().map(row))
@@ -83,7 +91,7 @@ fn method(cluster: &ClusterVerdict) -> Markup {
             li {
                 "Its median rate is below the limit in the table. The limit is four standard deviations below the peers' median, but at least "
                 (format!("{percent:.1}% and at most {:.1}%", 3.0 * percent)) " below it."
-                @if let Some(min) = cluster.min { " It also fails below the minimum of " (min) "." }
+                @if let Some(min) = cluster.min { " It also fails if any run is below the minimum of " (min) "." }
             }
             li { "It was slow in two or more groups and in none good, and the other nodes of one of those groups were good elsewhere." }
             li { "A run found a fault in its hardware: a lost GPU, an Xid or a memory error, a GPU held back by heat or power, a link down, or network errors." }
@@ -129,6 +137,7 @@ pub fn document(cluster: &ClusterVerdict, subject: &str, made_at: &str) -> Strin
             p.hint { (subject) " · " (made_at) " · trainmeter " (env!("CARGO_PKG_VERSION")) }
             h2 class=(class(cluster.verdict)) { (cluster.verdict.to_string().to_uppercase()) ": " (headline(cluster)) }
             @if !cluster.exclude.is_empty() { pre { "--exclude=" (cluster.exclude) } }
+            @for fault in &cluster.faults { p.failed { "Fault: " (fault) } }
             h2 { "Verdicts" }
             div.wide { table {
                 tr { th { "Node" } th { "Verdict" } th.number { "Rate, beside its peers" } th { "Reasons" } }
@@ -142,7 +151,7 @@ pub fn document(cluster: &ClusterVerdict, subject: &str, made_at: &str) -> Strin
             } }
             h2 { "What could not be checked" }
             ol {
-                @for what in not_checked(cluster, usize::MAX).iter().chain(&cluster.left_out).chain(&cluster.notes) { li { (what) } }
+                @for what in not_checked(cluster, usize::MAX).iter().chain(&cluster.left_out).chain(&cluster.doubts) { li { (what) } }
                 li { "Whatever these runs did not use, such as disks, or the network where nodes ran alone." }
                 @if cluster.min.is_none() { li { "A slowness that most nodes share, since no minimum was given." } }
             }

@@ -7,12 +7,13 @@ use anyhow::{Context, Result, ensure};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use nix::sys::resource::{Resource, getrlimit};
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::time::Duration;
 use tokio::sync::watch;
-use trainmeter_agent::user;
+use trainmeter_agent::{terminate, user};
 use trainmeter_analysis::table::why_it_failed;
 use trainmeter_collector::reader::RunReader;
 use trainmeter_model::matrix::{CASE_LABEL, SERIES_LABEL};
@@ -21,6 +22,11 @@ use trainmeter_model::{CrashCause, EndReason, RunResult, RunSummary, Status};
 
 /// How often, and how far apart, a run is looked at whose agents have gone but which has not yet ended.
 const LAST_LOOKS: (u32, Duration) = (40, Duration::from_millis(500));
+
+/// The agents end a trial whose time is up, which loses no records. After this much more, the sweep does.
+const TIME_PAST_THE_LIMIT: Duration = Duration::from_secs(20);
+const MARK: &str = "TRAINMETER_TRIAL";
+const FILES_OF_A_TRIAL: u64 = 4;
 
 pub struct Outcome {
     pub failure: Option<String>,
@@ -33,7 +39,11 @@ impl Outcome {
         self.result.as_ref().is_some_and(|run| {
             run.end_reason == Some(EndReason::OomKilled)
                 || run.crash().is_some_and(|crash| {
-                    crash.evidence.get("cause").is_some_and(|cause| *cause == CrashCause::CudaOom.to_string())
+                    crash.message.contains("MemoryError")
+                        || crash
+                            .evidence
+                            .get("cause")
+                            .is_some_and(|cause| *cause == CrashCause::CudaOom.to_string())
                 })
         })
     }
@@ -121,7 +131,10 @@ impl<'a> Series<'a> {
         bar.enable_steady_tick(Duration::from_secs(1));
         let shared = Shared { destination, interrupted, bar, warnings: RefCell::default() };
         let usual = if self.plan.nodes.is_empty() { 1 } else { u32::MAX };
-        let at_once = self.options.concurrency.unwrap_or(usual) as usize;
+        let (most_files, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        let at_once = u64::from(self.options.concurrency.unwrap_or(usual))
+            .min(most_files / FILES_OF_A_TRIAL)
+            .max(1) as usize;
         let (mut running, mut taken) = (FuturesUnordered::new(), BTreeSet::new());
         loop {
             let has_room = running.len() < at_once && !*shared.interrupted.borrow();
@@ -134,7 +147,8 @@ impl<'a> Series<'a> {
             }
             let Some((index, outcome)) = running.next().await else { break };
             taken.retain(|node| !trials[index].case.nodes.contains(node));
-            outcomes[index] = outcome?;
+            outcomes[index] = outcome
+                .unwrap_or_else(|error| Some(Outcome { failure: Some(format!("{error:#}")), result: None }));
             if let Some(outcome) = &outcomes[index] {
                 done += 1;
                 let line = format!("[{done}/{}] {}", trials.len(), trials[index].title);
@@ -157,16 +171,16 @@ impl<'a> Series<'a> {
         words.extend([std::env::current_exe()?.into(), "run".into()]);
         words.extend(destination.iter().cloned());
         let series = format!("--label={SERIES_LABEL}={}", self.id);
-        let own = [
-            format!("--name={}", self.plan.name),
-            format!("--run-id={id}"),
-            series,
-            "--quiet".into(),
-            "--".into(),
-        ];
+        let own = [format!("--name={}", self.plan.name), format!("--run-id={id}"), series, "--".into()];
         words.extend(trial.flags.iter().chain(&own).chain(&trial.command).map(Into::into));
         let mut command = tokio::process::Command::new(&words[0]);
-        command.args(&words[1..]);
+        command.args(&words[1..]).envs([(MARK, id), ("TRAINMETER_QUIET", "1")]);
+        if let Some(limit) = self.options.timeout {
+            command.env(
+                "TRAINMETER_DEADLINE_UNIX_S",
+                (trainmeter_store::now_unix_s() + limit.as_secs_f64()).to_string(),
+            );
+        }
         // An srun in the job would wait for ever on the ranks whose agents have seen no steps.
         let ends_early =
             trial.flags.iter().any(|flag| flag.starts_with("--until=") || flag.starts_with("--max-steps="));
@@ -182,8 +196,9 @@ impl<'a> Series<'a> {
             (trainmeter_store::new_run_id(&self.plan.name), shared.interrupted.clone());
         shared.bar.set_message(trainmeter_proto::text::printable(&trial.title));
         let limit = self.options.timeout.unwrap_or(Duration::MAX);
-        let cut_short =
-            tokio::time::timeout(limit, async move { interrupted.wait_for(|is| *is).await.map(drop) });
+        let cut_short = tokio::time::timeout(limit.saturating_add(TIME_PAST_THE_LIMIT), async move {
+            interrupted.wait_for(|is| *is).await.map(drop)
+        });
         let warn = |message: &str| {
             if shared.warnings.borrow_mut().insert(message.into()) {
                 shared.bar.suspend(|| user::say(message));
@@ -196,12 +211,16 @@ impl<'a> Series<'a> {
             warn,
         )
         .await?;
+        // One with a session of its own, as torchrun's workers have, would slow the next trial.
+        terminate::kill_marked(&format!("{MARK}={id}"));
         if ended.was_cut_short && *shared.interrupted.borrow() {
             return Ok(None);
         }
         let result = self.result(&id).await?;
         let failure = match &result {
-            _ if ended.was_cut_short => {
+            _ if ended.was_cut_short
+                || result.as_ref().is_some_and(|run| run.end_reason == Some(EndReason::TimedOut)) =>
+            {
                 Some(format!("it took longer than {}", duration(limit.as_secs_f64())))
             }
             None if ended.last_words.is_empty() => {

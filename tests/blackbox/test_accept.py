@@ -55,6 +55,24 @@ class Nodes(Case):
         self.assertIn("below the minimum", verdicts(self.accept(*one, "--min", "5100", code=4), "fail")["a"])
         self.assertEqual(len(list(self.folder.glob("acceptance-*.html"))), 4)
 
+    def test_a_label_renames_a_node_and_hides_none_of_its_faults(self):
+        for node, settings in {"a": "", "b": "", "c": "fault=xid", "d": "gpus=1"}.items():
+            self.on_nodes({"host": settings}, f"--label=node={node}")
+        cluster = self.accept("--expect", "a,n[08-09]", code=4)
+        self.assertEqual((cluster["exclude"], list(verdicts(cluster, "unchecked"))), ("c,d", ["n08", "n09"]))
+        self.assertEqual([len(node["gpus"]) for node in cluster["nodes"] if node["verdict"] == "pass"], [2, 2])
+
+    def test_a_pair_below_the_minimum_fails_the_cluster_though_no_node_is_to_blame(self):
+        for pair, speed in {"ab": 200, "bc": 480, "cd": 480, "da": 480}.items():
+            lines = [f"#  Rank  0 Group  0 Pid  7 on  {node} device  0 [0x1b] NVIDIA H100" for node in pair]
+            lines += ["1024 256 float sum -1" + f" 9.0 1.0 {speed} 0" * 2, ""]
+            (self.folder / "log").write_text("\n".join(lines))
+            self.trainmeter("parse", "log", "--name=burn", "--store", self.store)
+        self.assertEqual([run["logged_nodes"] for run in self.listed("--node=a")], [["a", "b"], ["a", "d"]])
+        self.assertIn("check the path between them", self.accept(code=3)["doubts"][0])
+        cluster = self.accept("--min=350", code=4)
+        self.assertEqual((len(cluster["faults"]), list(verdicts(cluster, "pass"))), (1, list("abcd")))
+
     def test_saved_logs_of_nccl_tests_name_their_nodes_by_a_label(self):
         header = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong\n"
         for node, speed in {"a": 480, "b": 481, "<c>": 299, "d": 479, "": 480}.items():
@@ -97,6 +115,12 @@ class Slurm(Case):
         cluster = json.loads(said.stdout)["acceptance"]
         self.assertEqual((cluster["exclude"], len(verdicts(cluster, "pass"))), ("n02", 4))
         self.assertEqual([(len(run["attempts"]), len(run["gpus"])) for run in self.listed()], 5 * [(2, 8)])
+
+    def test_a_trial_that_times_out_keeps_its_records(self):
+        job = ["srun", "--ntasks=2", TRAINMETER, "run", "--", *PACED, "10", "0.02", "100000"]
+        self.in_allocation(2, TRAINMETER, "sweep", "--timeout=6s", "--", *job, code=1)
+        run = self.only_run()
+        self.assertEqual((run["status"], run["end_reason"], run["completeness"]["complete"]), ("failed", "timed_out", True))
 
     def test_a_sweep_around_srun_ends_its_trials_early(self):
         bare = ["srun", "--nodes={n}", "--ntasks={n}", "sh", "-c"]

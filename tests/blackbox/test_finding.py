@@ -30,7 +30,7 @@ class Filters(Case):
         for term, expected in {"loss<2": "b", "bs>=100,throughput<9850": "b", "node=n1,node=n2": "ac"}.items():
             self.assertEqual([ids(term), ids("--where", term), routed(where=term)], 3 * [expected], term)
         self.assertEqual([ids("--sort", "-bs"), routed(sort="-bs"), ids("--sort=loss", "--where=loss>0")], ["cba", "cba", "ba"])
-        for term in ("nmae=a", "finding=slow", "status=good", "los<2", "loss<low", "since=7"):
+        for term in ("nmae=a", "finding=slow", "status=good", "los<2", "loss<low", "since=7", "findings!=xdi", "bs==99", "last=1,last=2"):
             for command in (["list"], ["table"], ["accept"], ["compare", "a"], ["archive", "--to=vault", "--where"]):
                 self.assertIn(b"error", self.trainmeter(*command, term, code={1, 2}).stderr)
             self.assertRaisesRegex(urllib.error.HTTPError, "400", routed, where=term)
@@ -51,11 +51,13 @@ class Names(Case):
         for name in ("last", whole[-6:], folder, f"{self.store / whole}/", f"{folder}/result/result.json"):
             for command in ("show", "watch", "rebuild", "verify", "report"):
                 self.assertIn(whole.encode(), self.trainmeter(command, name, "--json").stdout)
-            self.assertEqual(json.loads(self.trainmeter("compare", "run-1", name, "--json").stdout)["candidate"], [whole])
+            self.assertEqual(json.loads(self.trainmeter("compare", "n-10", name, "--json").stdout)["candidate"], [whole])
         self.assertIn(b"bert is part of 2 ids", self.trainmeter("show", "bert", code=1).stderr)
-        for name in ("run-1", "last"):
+        self.assertIn(b"no run run-1", self.trainmeter("show", "run-1", code=1).stderr)
+        for name in ("n-10", "last"):
+            self.assertIn(b"nothing was deleted", self.trainmeter("archive", name, "--to=vault", "--move", code=1).stderr)
             self.assertIn(b"nothing was deleted", self.trainmeter("delete", name, code=1).stderr)
-        self.trainmeter("delete", "run-1", "--yes", code=1)
+        self.trainmeter("delete", "n-10", "--yes", code=1)
         self.trainmeter("delete", whole[-4:])
         self.trainmeter("delete", "last", "--yes")
         self.assertEqual(self.only_run()["id"], "run-10")
@@ -127,6 +129,18 @@ class Edits(Case):
             self.trainmeter("gate", "n", code=code)
             compared = self.trainmeter("compare", "name=n", "last", "--json", code=code)
             self.assertEqual(json.loads(compared.stdout)["baseline"], baseline)
+
+
+    def test_the_gate_keeps_to_one_model_of_gpu(self):
+        for step_s, settings in [(0.01, ""), (0.01, ""), (0.02, "other=0")]:
+            self.trainmeter("run", "--name=n", "--", *stepping(10, step_s), env=gpus(f"gpus=1 {settings}"))
+        self.trainmeter("gate", "n", "--gpu=H100")
+        self.trainmeter("gate", "n", code={3, 4})
+
+    def test_steps_of_unlike_batches_are_not_compared(self):
+        for size in (32, 64):
+            self.trainmeter("run", "--name=n", f"--label=bs={size}", "--", *stepping(10, size / 3200))
+        self.assertIn(b"may differ in size", self.trainmeter("compare", "bs=32", "bs=64", code=3).stdout)
 
 
 class TeamSettings(Case):

@@ -58,6 +58,27 @@ class Sweeps(Case):
         for found, expected in zip(figures, [1.5, 0.75, 5000 * 6e9 / 989e12, 620 / 5000], strict=True):
             self.assert_near(found, expected, 0.05)
 
+    def test_nothing_of_a_trial_is_left_to_slow_the_next(self):
+        job = "setsid sleep 600 >/dev/null 2>&1 & echo $! > pid; sleep {s}"
+        rows = self.sweep("-p s=0,600 --timeout 2s", "sh", "-c", job, code=1)
+        self.assertEqual([(row["failures"], "timed" in str(row["crash"])) for row in rows], [(0, False), (1, True)])
+        status = Path(f"/proc/{(self.folder / 'pid').read_text().strip()}/status")
+        wait_for(lambda: not status.exists() or "zombie" in status.read_text(), "the end of the process")
+
+    def test_a_short_bar_before_training_does_not_end_a_trial(self):
+        job = r"""
+            import sys, time
+            for done in range(101):
+                time.sleep(0.02)
+                print(f"\r{done}%|###| {done}/100 [00:01<00:01, 50.00it/s]", end="", file=sys.stderr, flush=True)
+            print(file=sys.stderr)
+            for step in range(1, 100_000):
+                time.sleep(0.01)
+                print(f"step {step} | loss 1.0")
+        """
+        self.sweep("--max-steps 20", *python(job))
+        self.assertEqual(self.only_run()["metrics"]["loss"], 1)
+
     def test_a_trial_that_is_ended_early_has_succeeded_and_leaves_no_process(self):
         # The shell passes on no signal, and the total would make a shorter run look cut off.
         bar = """

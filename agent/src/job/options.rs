@@ -62,6 +62,9 @@ pub struct RunOptions {
     #[arg(long, value_name = "N", env = "TRAINMETER_MAX_STEPS", help_heading = "Ending early")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..))]
     pub max_steps: Option<u64>,
+    /// When a sweep's trial times out. It is a variable, so that the agents on other nodes get it too.
+    #[arg(long, hide = true, env = "TRAINMETER_DEADLINE_UNIX_S")]
+    pub deadline_unix_s: Option<f64>,
 
     /// A JSON file that the job writes; it is kept, and its values join the result's metrics
     #[arg(long, value_name = "FILE", env = "TRAINMETER_RESULT_FILE", help_heading = "Recording")]

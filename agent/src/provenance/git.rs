@@ -71,7 +71,12 @@ impl Git<'_> {
         }
         let status =
             ["status", "--porcelain", "--untracked-files=no", "--ignore-submodules=dirty", "--no-renames"];
-        Some(!self.ask(&filters, &status)?.is_empty())
+        if self.ask(&filters, &status)?.is_empty() {
+            return Some(false);
+        }
+        // Without its filter, a file of Git LFS looks changed as soon as it has been touched.
+        let unfiltered = [&status[..], &["--", ":(top,attr:!filter)"]].concat();
+        (filters.is_empty() || !self.ask(&filters, &unfiltered)?.is_empty()).then_some(true)
     }
 }
 

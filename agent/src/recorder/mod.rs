@@ -136,11 +136,12 @@ fn try_recording(
         provenance::Search::new(&recorder_config.command, &recorder_config.environment, own_rank, supervisor);
     // The job is measured without it.
     let _ = sampler(Box::new(|spool, stop| origin.run(spool, stop)));
-    if ends_early {
+    let deadline_unix_s = options.deadline_unix_s;
+    if ends_early || deadline_unix_s.is_some() {
         let is_agent = |word: &String| word.ends_with("trainmeter") || word.ends_with("trainmeter-agent");
         let wraps_agents = recorder_config.command.iter().any(is_agent);
         sampler(Box::new(move |spool, stop| {
-            early_end::watch(stopping_rule, supervisor, wraps_agents, spool, stop)
+            early_end::watch(stopping_rule, deadline_unix_s, supervisor, wraps_agents, spool, stop)
         }))?;
     }
     if !options.follow.is_empty() {

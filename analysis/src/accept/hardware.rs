@@ -1,7 +1,7 @@
 //! A node's hardware findings, and how its GPUs, driver and links differ from its peers'.
 
-use super::Dossier;
-use super::workloads::Workload;
+use super::workloads::{Workload, as_seen};
+use super::{Dossier, Evidence};
 use crate::findings::is_the_jobs_own;
 use crate::hardware::{BUSY_PCT, NOT_LOOKED_FOR};
 use crate::median;
@@ -55,10 +55,20 @@ fn gpus_on<'a>(run: &'a RunResult, node: &str) -> Option<Vec<&'a GpuResult>> {
 pub fn judge(workload: &Workload<'_>, dossier: &mut Dossier) {
     let mut gpus = Gpus::new();
     for (nodes, runs) in &workload.groups {
+        for run in runs {
+            let is_placed =
+                |finding: &&Finding| nodes.iter().any(|node| is_about(finding, as_seen(run, nodes, node)));
+            let unplaced =
+                run.findings.iter().filter(|finding| is_of_hardware(finding) && !is_placed(finding));
+            dossier.doubts.extend(unplaced.map(|finding| {
+                format!("{} does not tell which of its nodes this is about: {}", run.id, finding.message)
+            }));
+        }
         for (node, run) in nodes.iter().flat_map(|node| runs.iter().map(move |run| (node, run))) {
-            let (evidence, own) = (dossier.of(node), gpus_on(run, node));
+            let (evidence, seen) = (dossier.of(node), as_seen(run, nodes, node));
+            let own = gpus_on(run, seen);
             let findings =
-                run.findings.iter().filter(|finding| is_of_hardware(finding) && is_about(finding, node));
+                run.findings.iter().filter(|finding| is_of_hardware(finding) && is_about(finding, seen));
             evidence
                 .faults
                 .extend(findings.map(|finding| format!("{}: {}", finding.kind.as_str(), finding.message)));
@@ -79,11 +89,11 @@ pub fn judge(workload: &Workload<'_>, dossier: &mut Dossier) {
         }
     }
     let usual = upper_median(gpus.values().map(|own| own.len() as f64)).unwrap_or(0.0);
-    for (node, own) in gpus.iter().filter(|(_, own)| (own.len() as f64) < usual) {
-        dossier
-            .of(node)
-            .faults
-            .push(format!("it has {} where its peers have {usual}", plural(own.len(), "GPU")));
+    for (node, own) in gpus.iter().filter(|(_, own)| own.len() as f64 != usual) {
+        // Where most nodes lack a GPU, the whole ones must not fail, and nobody should sign.
+        let Evidence { faults, doubts, .. } = dossier.of(node);
+        let reasons = if (own.len() as f64) < usual { faults } else { doubts };
+        reasons.push(format!("it has {} where its peers have {usual}", plural(own.len(), "GPU")));
     }
     gpus.retain(|_, own| !own.is_empty());
     compare_texts("GPU model", |gpu| gpu.name.clone(), &gpus, dossier);
@@ -111,8 +121,7 @@ fn compare_texts(what: &str, read: fn(&GpuResult) -> Option<String>, gpus: &Gpus
     }
 }
 
-fn compare_figures(gpus: &Gpus<'_>, dossier: &mut Dossier) {
-    let all = || gpus.values().flatten();
+fn compare_figures<'a>(gpus: &Gpus<'a>, dossier: &mut Dossier) {
     for (key, divisor, before, after) in LEAST_OF_EACH {
         // An idle GPU lowers its PCIe link.
         let is_judged = |gpu: &GpuResult| {
@@ -121,10 +130,13 @@ fn compare_figures(gpus: &Gpus<'_>, dossier: &mut Dossier) {
         };
         let read =
             |gpu: &GpuResult| Some((gpu.figures.number(key).filter(|_| is_judged(gpu))? / divisor).round());
-        let usual = upper_median(all().filter_map(|gpu| read(gpu))).unwrap_or(0.0);
+        let least_of = |own: &[&'a GpuResult]| {
+            own.iter().filter_map(|gpu| Some((*gpu, read(gpu)?))).min_by(|a, b| a.1.total_cmp(&b.1))
+        };
+        // The GPUs of one healthy node may differ among themselves.
+        let usual = upper_median(gpus.values().filter_map(|own| Some(least_of(own)?.1))).unwrap_or(0.0);
         for (node, own) in gpus {
-            let least =
-                own.iter().filter_map(|gpu| Some((gpu, read(gpu)?))).min_by(|a, b| a.1.total_cmp(&b.1));
+            let least = least_of(own);
             let told = least.filter(|(_, figure)| *figure < 0.97 * usual).map(|(gpu, figure)| {
                 format!("{} has {before}{figure}{after} where its peers have {usual}", gpu.short_name())
             });
@@ -134,11 +146,12 @@ fn compare_figures(gpus: &Gpus<'_>, dossier: &mut Dossier) {
             }
         }
     }
-    let heats = || all().filter_map(|gpu| Some((gpu, gpu.figures.number(TemperatureCMax)?)));
-    let usual_c = median(heats().map(|(_, heat_c)| heat_c).collect()).unwrap_or(0.0);
-    for (gpu, heat_c) in heats().filter(|(_, heat_c)| *heat_c >= HOT_C.0.max(usual_c + HOT_C.1)) {
+    let all = || gpus.iter().flat_map(|(node, own)| own.iter().map(move |gpu| (node, gpu)));
+    let heats = || all().filter_map(|(node, gpu)| Some((node, gpu, gpu.figures.number(TemperatureCMax)?)));
+    let usual_c = median(heats().map(|(.., heat_c)| heat_c).collect()).unwrap_or(0.0);
+    for (node, gpu, heat_c) in heats().filter(|(.., heat_c)| *heat_c >= HOT_C.0.max(usual_c + HOT_C.1)) {
         dossier
-            .of(&gpu.node)
+            .of(node)
             .faults
             .push(format!("{} reached {heat_c} °C where its peers reach {usual_c}", gpu.short_name()));
     }

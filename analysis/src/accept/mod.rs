@@ -46,13 +46,20 @@ pub struct ClusterVerdict {
     pub workloads: Vec<WorkloadLevel>,
     /// Why each of some runs has no part in the verdicts.
     pub left_out: Vec<String>,
-    pub notes: Vec<String>,
+    /// What has failed, though no node can be blamed for it.
+    pub faults: Vec<String>,
+    /// What keeps the cluster from passing, though each node may have.
+    pub doubts: Vec<String>,
 }
 
 impl ClusterVerdict {
     /// That of the worst node. A run that is left out may be the only one of a node.
     pub fn worst(&self) -> Fitness {
-        let least = if self.left_out.is_empty() { Fitness::Pass } else { Fitness::Unchecked };
+        let least = match () {
+            () if !self.faults.is_empty() => Fitness::Fail,
+            () if self.left_out.is_empty() && self.doubts.is_empty() => Fitness::Pass,
+            () => Fitness::Unchecked,
+        };
         self.nodes.iter().map(|node| node.verdict).fold(least, Fitness::max)
     }
 }
@@ -119,7 +126,8 @@ struct Evidence {
 #[derive(Default)]
 struct Dossier {
     nodes: BTreeMap<String, Evidence>,
-    notes: Vec<String>,
+    faults: Vec<String>,
+    doubts: Vec<String>,
 }
 
 impl Dossier {
@@ -129,7 +137,11 @@ impl Dossier {
 
     fn take_stock(&mut self, run: &RunResult, nodes: &[String]) {
         nodes.iter().for_each(|node| self.of(node).runs.push(run.id.clone()));
-        for gpu in run.gpus.iter().filter(|gpu| nodes.contains(&gpu.node)) {
+        for gpu in &run.gpus {
+            let Some(node) = nodes.iter().find(|node| workloads::as_seen(run, nodes, node) == gpu.node)
+            else {
+                continue;
+            };
             let text = |key| gpu.figures.get(key).as_str().map(str::to_owned);
             let fitted = FittedGpu {
                 index: gpu.figures.number(GpuFigure::Index).map(|index| index as u32),
@@ -139,7 +151,7 @@ impl Dossier {
                 pci_address: text(GpuFigure::PciAddress),
                 driver_version: text(GpuFigure::DriverVersion),
             };
-            self.of(&gpu.node).gpus.insert(gpu.uuid.clone(), fitted);
+            self.of(node).gpus.insert(gpu.uuid.clone(), fitted);
         }
     }
 }
@@ -175,7 +187,7 @@ impl Evidence {
     }
 }
 
-/// `runs` have ended, and are oldest first. An error says why they cannot be judged at all.
+/// `runs` are oldest first. An error says why they cannot be judged at all.
 pub fn accept(runs: &[&RunResult], criteria: &Criteria) -> Result<ClusterVerdict, String> {
     let mut dossier = Dossier::default();
     criteria.expected.iter().for_each(|node| _ = dossier.of(node));
@@ -210,7 +222,8 @@ pub fn accept(runs: &[&RunResult], criteria: &Criteria) -> Result<ClusterVerdict
         min: criteria.min,
         workloads: levels,
         left_out,
-        notes: dossier.notes,
+        faults: dossier.faults,
+        doubts: dossier.doubts,
     };
     Ok(ClusterVerdict { verdict: cluster.worst(), ..cluster })
 }

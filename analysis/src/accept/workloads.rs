@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 use std::collections::{BTreeMap, BTreeSet};
 use trainmeter_model::RunResult;
-use trainmeter_model::matrix::{CASE_LABEL, NODES_LABEL, REPEAT_LABEL, SERIES_LABEL, sets_the_work};
+use trainmeter_model::matrix::{CASE_LABEL, REPEAT_LABEL, SERIES_LABEL, sets_the_work};
 use trainmeter_model::text::plural;
 
 /// With one of these, mpirun and its like start ranks on other machines.
@@ -25,22 +25,26 @@ fn may_have_run_elsewhere(run: &RunResult) -> bool {
         && (names_hosts || run.provenance.slurm_job.is_some())
 }
 
+/// A label may rename the only node, or add nodes that had no agent, but it never hides one that had.
 fn nodes_of(run: &RunResult) -> Result<Vec<String>, String> {
-    // In a matrix, `nodes` may be how many there are.
-    let named = [NODES_LABEL, "node"].into_iter().filter_map(|key| run.labels.get(key));
-    let named = named.filter(|names| names.parse::<u32>().is_err()).flat_map(|names| names.split([' ', ',']));
-    let named = BTreeSet::from_iter(named.filter(|name| !name.is_empty()));
-    let nodes = match run.nodes() {
-        _ if !named.is_empty() => named,
-        seen if seen.is_empty() || may_have_run_elsewhere(run) => {
-            return Err(format!(
-                "{0} is left out, since its nodes are not known; `trainmeter edit {0} --label nodes=A,B` names them",
-                run.id
-            ));
-        }
-        seen => seen,
-    };
-    Ok(nodes.into_iter().map(Into::into).collect())
+    let (seen, labelled) = (run.nodes(), run.labelled_nodes());
+    let is_renamed = seen.len() == 1 && labelled.len() == 1;
+    let is_unsure = may_have_run_elsewhere(run) && labelled.is_empty() && run.logged_nodes.is_empty();
+    if seen.is_empty() || is_unsure {
+        return Err(format!(
+            "{0} is left out, since its nodes are not known; `trainmeter edit {0} --label nodes=A,B` names them",
+            run.id
+        ));
+    }
+    Ok(Vec::from_iter(if is_renamed || seen.is_subset(&labelled) { labelled } else { seen }))
+}
+
+/// The name under which the run's agent knew one of its `nodes`.
+pub fn as_seen<'a>(run: &'a RunResult, nodes: &[String], node: &'a str) -> &'a str {
+    match Vec::from_iter(run.nodes_of_agents())[..] {
+        [only] if nodes.len() == 1 && !may_have_run_elsewhere(run) => only,
+        _ => node,
+    }
 }
 
 type Placed<'a> = (Vec<String>, &'a RunResult);

@@ -311,6 +311,9 @@ fn rate_checks(
         let mut unequal = unequal_work(&runs);
         let is_of_work = WORK_UNITS.contains(&entries[0].unit);
         notes.extend(unequal.take_if(|_| rules.across_batches && is_of_work));
+        if rules.across_batches && !is_of_work && entries[0].unit == RateUnit::Steps {
+            unequal.get_or_insert("the steps may differ in size; `trainmeter edit --samples-per-step` gives the runs a rate that can be compared".into());
+        }
         let advice = if is_of_work {
             format!("; --unit {} judges them all the same", entries[0].unit)
         } else {

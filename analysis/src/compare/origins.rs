@@ -21,7 +21,7 @@ fn labels(run: &RunResult) -> Vec<(String, String)> {
 }
 
 fn provenance(run: &RunResult) -> Vec<(String, String)> {
-    let nodes = run.nodes().into_iter().map(|node| ("node names".into(), node.into()));
+    let nodes = run.nodes().into_iter().map(|node| ("node names".into(), node));
     nodes.chain(run.provenance.named()).collect()
 }
 

@@ -32,6 +32,7 @@ pub struct ProgressSummary<'a> {
     pub rate_history: RateHistory,
     /// What NCCL has said of sockets, by what it uses them for.
     pub nccl_sockets: BTreeMap<String, String>,
+    pub logged_nodes: std::collections::BTreeSet<String>,
     /// The steady window on the run's clock.
     pub windows: Vec<(f64, f64)>,
     pub world_size: Option<f64>,
@@ -194,6 +195,7 @@ impl Progress {
                 (FactKind::NcclSockets, Value::Text(text)) => {
                     drop(report.nccl_sockets.insert(name.clone(), text.clone()))
                 }
+                (FactKind::Host, _) => drop(report.logged_nodes.insert(name.clone())),
                 (FactKind::MetricsLeftOut, Value::Text(names)) => left_out = Some(names.clone()),
                 // An imported result's keys outrank what its logs give now.
                 (FactKind::Kubebench, Value::Text(text)) if source == "import" && is_kubebench_key(name) => {

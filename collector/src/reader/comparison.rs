@@ -4,7 +4,7 @@ use super::{RunReader, Selection, check};
 use crate::access::{Caller, Refusal};
 use trainmeter_analysis::compare::{Comparison, Rules, Side};
 use trainmeter_model::matrix::sets_the_work;
-use trainmeter_model::{RateUnit, RunSummary};
+use trainmeter_model::{Condition, RateUnit, RunSummary};
 use trainmeter_store::catalog::Catalog;
 
 const MOST_RUNS_OF_A_SIDE: usize = 200;
@@ -46,8 +46,9 @@ impl Selection {
         Ok(sides(reader, &ids, caller).await?.into_iter().chain(folders).collect())
     }
 
-    fn chooses_the_work(&self) -> bool {
-        self.query.conditions.iter().any(|condition| sets_the_work(&condition.key))
+    /// Its terms that choose the work, such as `bs=64`.
+    fn work(&self) -> Vec<&Condition> {
+        self.query.conditions.iter().filter(|condition| sets_the_work(&condition.key)).collect()
     }
 }
 
@@ -87,8 +88,8 @@ pub async fn compare(
     };
     let is_of_work =
         |unit: &String| matches!(unit.to_lowercase().parse(), Ok(RateUnit::Samples | RateUnit::Tokens));
-    let across_batches =
-        rules.unit.as_ref().is_some_and(is_of_work) || both().all(Selection::chooses_the_work);
+    let across_batches = rules.unit.as_ref().is_some_and(is_of_work)
+        || (both().all(|side| !side.work().is_empty()) && both().any(|side| side.work() != candidate.work()));
     let rules = Rules { across_batches, ..rules.clone() };
     let mut comparison =
         trainmeter_analysis::compare::compare(&before, &after, &rules).map_err(Refusal::Invalid)?;

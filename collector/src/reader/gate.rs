@@ -44,7 +44,7 @@ fn says_where_it_ran(condition: &Condition, runs: &[RunSummary]) -> bool {
 }
 
 impl RunSeries {
-    /// The name, the labels, the node and the user choose the newest run. Other filters narrow only the runs before it, since
+    /// The name, the labels, the node, the GPU and the user choose the newest run. Other filters narrow only the runs before it, since
     /// they could otherwise hide tonight's failure.
     pub async fn of(reader: &dyn RunReader, name: &str, query: RunQuery) -> Result<Self> {
         let Catalog { mut runs, mut unreadable, foreign } = reader.list_named(Some(name)).await?;
@@ -71,7 +71,10 @@ impl RunSeries {
             conditions: of_the_place,
             ..RunQuery::default()
         };
-        runs.retain(|run| series.matches(run));
+        let of_gpus = query.conditions.iter().filter(|one| ["gpu", "run.gpu"].contains(&one.key.as_str()));
+        let model = RunQuery { conditions: of_gpus.cloned().collect(), ..RunQuery::default() };
+        // A run that failed before it saw a GPU may be tonight's.
+        runs.retain(|run| series.matches(run) && (run.gpu_names.is_empty() || model.matches(run)));
         runs.sort_by(|a, b| a.order().cmp(&b.order()));
         let doubts = unreadable.iter().filter(|(id, _)| may_matter(id, name, &runs));
         let doubts = doubts

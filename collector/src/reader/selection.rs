@@ -103,7 +103,7 @@ pub async fn resolve(reader: &dyn RunReader, word: &str, caller: &Caller) -> Res
     if word == "last" {
         return Ok(catalog.runs.last().map_or(word, |run| &run.id).into());
     }
-    ids.retain(|id| id.contains(word));
+    ids.retain(|id| trainmeter_proto::names::is_part_of(word, id));
     match ids[..] {
         [] => Ok(word.into()),
         [only] => Ok(only.into()),
@@ -117,11 +117,11 @@ pub async fn resolve(reader: &dyn RunReader, word: &str, caller: &Caller) -> Res
 
 /// Fails for a filter that is not understood, which would otherwise only find nothing.
 pub fn check(query: &RunQuery, runs: &[RunSummary]) -> Result<(), Refusal> {
-    let is_a_label = runs.iter().any(|run| run.labels.contains_key("finding"));
-    let of_findings = query
-        .conditions
-        .iter()
-        .filter(|one| one.key == "run.finding" || (one.key == "finding" && !is_a_label));
+    let is_a_label = |key| runs.iter().any(|run| run.labels.contains_key(key));
+    let of_findings = query.conditions.iter().filter(|one| match one.key.strip_prefix("run.") {
+        Some(key) => ["finding", "findings"].contains(&key),
+        None => ["finding", "findings"].contains(&one.key.as_str()) && !is_a_label(&one.key),
+    });
     // A later version may have stored a kind that we do not know.
     let stored = || runs.iter().flat_map(|run| &run.finding_kinds).map(|kind| kind.as_str());
     for kind in of_findings.map(|one| one.value.as_str()) {

@@ -38,7 +38,11 @@ impl ListForm {
                         value.split_whitespace().partition(|word| RunQuery::is_term(word));
                     terms
                         .iter()
-                        .flat_map(|terms| terms.split_terminator(','))
+                        // A label's value may have commas, as `gpus=0,1` has.
+                        .flat_map(|terms| match terms.split_terminator(',').all(RunQuery::is_term) {
+                            true => terms.split_terminator(',').collect(),
+                            false => vec![*terms],
+                        })
                         .try_for_each(|term| query.add_term(term))?;
                     query.words.extend(words.into_iter().map(Into::into));
                 }

@@ -3,9 +3,9 @@
 //! A pod has no node yet when it is injected, and with our containers it would not start on such a one.
 
 use super::Patch;
+use super::room::amount;
 use crate::Json;
 use serde_json::Value;
-use trainmeter_proto::json::number;
 
 pub const LABEL: &str = "kubernetes.io/arch";
 const LABELS: [&str; 2] = [LABEL, "beta.kubernetes.io/arch"];
@@ -127,7 +127,7 @@ pub fn may_run_on(pod: &Value, node: &Value) -> bool {
         is_lasting && effect != "PreferNoSchedule" && !spec["tolerations"].items().iter().any(tolerates)
     };
     let mut asked = spec["containers"].items().iter().filter_map(super::gpus_of);
-    let needs_gpus = asked.any(|amount| number(amount) != Some(0.0));
+    let needs_gpus = asked.any(|gpus| amount(gpus) != Some(0.0));
     let label = |key: &str| {
         Some(if key == "metadata.name" { Some(name) } else { node["metadata"]["labels"][key].as_str() })
     };
@@ -148,9 +148,8 @@ pub fn fits(pod: &Value, node: &Value) -> bool {
         pod["spec"]["containers"].items().iter().filter_map(|one| one["resources"]["limits"].as_object());
     let devices = Vec::from_iter(limits.flatten().filter(|(name, _)| name.contains('/')));
     let has_enough = |name: &String| {
-        let asked =
-            devices.iter().filter(|(other, _)| *other == name).filter_map(|(_, amount)| number(amount));
-        asked.sum::<f64>() <= number(&node["status"]["capacity"][name]).unwrap_or(0.0)
+        let asked = devices.iter().filter(|(other, _)| *other == name).filter_map(|(_, count)| amount(count));
+        asked.sum::<f64>() <= amount(&node["status"]["capacity"][name]).unwrap_or(0.0)
     };
     may_run_on(pod, node)
         && devices.iter().all(|(name, _)| has_enough(name))
@@ -190,13 +189,15 @@ mod tests {
     #[test]
     fn a_pod_fits_only_a_node_with_all_its_devices() {
         let node = |capacity: Value| json!({"metadata": {"name": "n"}, "status": {"capacity": capacity}});
-        let (plain, large) = (node(json!({"cpu": "8"})), node(json!({"nvidia.com/gpu": "4"})));
+        let (plain, large) =
+            (node(json!({"cpu": "8"})), node(json!({"nvidia.com/gpu": "4", "rdma/hca": "1k"})));
         let asking = |gpus: u32| json!({"resources": {"limits": {"cpu": "1", "nvidia.com/gpu": gpus}}});
         let cases = [
             (json!({}), [true, true]),
             (json!({"containers": [asking(0)]}), [true, true]),
             (json!({"containers": [asking(4)]}), [false, true]),
             (json!({"containers": [asking(4), asking(1)]}), [false, false]),
+            (json!({"containers": [{"resources": {"limits": {"rdma/hca": 1}}}]}), [false, true]),
             (json!({"resourceClaims": [{"name": "gpu"}]}), [false, true]),
             (json!({"nodeSelector": {"pool": "empty"}}), [false, false]),
         ];

@@ -15,7 +15,8 @@ pub fn sidecar_timeout_s(spec: &Value) -> u64 {
     grace_s.saturating_sub(2).clamp(1, LONGEST_SIDECAR_TIMEOUT_S)
 }
 
-fn bytes(quantity: &Value) -> Option<f64> {
+/// Such as `8`, `1k` or `2Gi`.
+pub(super) fn amount(quantity: &Value) -> Option<f64> {
     let text = quantity.as_str().map_or(quantity.to_string(), str::to_owned);
     let number = text.trim_end_matches(char::is_alphabetic);
     let unit = &text[number.len()..];
@@ -33,7 +34,7 @@ pub fn spool_mib(spec: &Value, has_sidecar: bool) -> u64 {
     let limits = spec["containers"]
         .items()
         .iter()
-        .filter_map(|container| bytes(&container["resources"]["limits"]["ephemeral-storage"]));
+        .filter_map(|container| amount(&container["resources"]["limits"]["ephemeral-storage"]));
     match limits.reduce(|sum, limit| sum + limit).filter(|_| !has_sidecar) {
         Some(limit_bytes) => ((limit_bytes as u64 / 10) >> 20).clamp(1, SPOOL_MIB),
         None => SPOOL_MIB,

@@ -27,9 +27,8 @@ const CATCH_UP_INTERVAL: Duration = Duration::from_secs(6 * 3600);
 
 /// How long ago a run ended, or for a saved log, was stored.
 pub async fn age(store: &Store, run: &RunSummary) -> Result<Duration> {
-    let ended = run.ended_at.as_deref().and_then(|text| text.parse::<jiff::Timestamp>().ok());
-    let ended_s = match ended {
-        Some(ended) => ended.as_second() as f64,
+    let ended_s = match run.ended_unix_s() {
+        Some(ended_s) => ended_s,
         None => Listing::of(store, &run.id).await?.newest_unix_s(),
     };
     Ok(Duration::try_from_secs_f64(crate::now_unix_s() - ended_s).unwrap_or_default())

@@ -9,6 +9,7 @@ pub const FORMAT: Format = Format {
     name: "nccl_tests",
     hints: &[
         "busbw",
+        " Pid ",
         "Avg bus bandwidth",
         "Out of bounds values",
         " float",
@@ -36,7 +37,9 @@ impl Parser for NcclTests {
         if let Some(errors) = after(line, "Out of bounds values") {
             found.metric("out_of_bounds_values", errors.value);
         }
-        if line.contains("busbw") {
+        if let Some(host) = host_of_a_rank(line) {
+            found.text(FactKind::Host, host, "");
+        } else if line.contains("busbw") {
             let names =
                 Vec::from_iter(line.split_whitespace().skip_while(|&name| name != "size").map(str::to_owned));
             let first_time = names.iter().position(|name| name.ends_with("time"));
@@ -44,6 +47,15 @@ impl Parser for NcclTests {
         } else if let Some(row) = self.read_row(line) {
             found.record(Kind::Collective(row));
         }
+    }
+}
+
+/// `#  Rank  0 Group  0 Pid  4242 on  gpu-01 device  0 [0x1b] NVIDIA H100 80GB HBM3`
+fn host_of_a_rank(line: &str) -> Option<&str> {
+    let mut words = line.split_once(" Rank ")?.1.split_once(" Pid ")?.1.split_whitespace();
+    match [words.nth(1)?, words.next()?, words.next()?] {
+        ["on", host, "device"] if host != "localhost" => Some(host),
+        _ => None,
     }
 }
 
