@@ -148,7 +148,9 @@ impl RunQuery {
             .filter(|(at, ..)| *at > 0)
             .ok_or(format!("`{term}` is no filter; expected such as name=bert, since=7d or loss<2"))?;
         let (key, value) = (term[..at].trim(), term[at + sign.len()..].trim());
-        if value.starts_with(['=', '<', '>']) && relation == Relation::Equal {
+        let has_second_sign = value.starts_with('=')
+            || value.strip_prefix(['<', '>']).is_some_and(|rest| number(rest).is_some());
+        if has_second_sign && relation == Relation::Equal {
             return Err(format!("in `{term}`, the sign is none of =, !=, <, <=, > and >="));
         }
         let is_number =

@@ -106,7 +106,7 @@ impl RunResult {
     }
 
     /// Whether it is a saved log, or its only agent was around a launcher.
-    pub fn has_no_agent_at_its_ranks(&self) -> bool {
+    fn has_no_agent_at_its_ranks(&self) -> bool {
         self.attempts.iter().all(|attempt| attempt.member.is_launcher() || attempt.started_at.is_none())
     }
 
@@ -114,7 +114,7 @@ impl RunResult {
     pub fn nodes(&self) -> BTreeSet<String> {
         let (seen, labelled) = (self.nodes_of_agents(), self.labelled_nodes());
         let logs_others = self.logged_nodes.len() > usize::from(!self.gpus.is_empty());
-        match self.has_no_agent_at_its_ranks() {
+        match self.has_no_agent_at_its_ranks() || seen.is_empty() {
             true if !labelled.is_empty() => labelled,
             true if logs_others => self.logged_nodes.clone(),
             _ => seen.into_iter().map(Into::into).collect(),

@@ -77,7 +77,9 @@ class Nodes(Case):
         header = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong\n"
         for node, speed in {"a": 480, "b": 481, "<c>": 299, "d": 479, "": 480}.items():
             (self.folder / "log").write_text(header + "1024 256 float sum -1" + f" 9.0 1.0 {speed} 0" * 2 + "\n")
-            self.trainmeter("parse", "log", "--name=burn", "--store", self.store, *[f"--label=node={node}"][: len(node)])
+            self.trainmeter(
+                "parse", "log", "--name=burn", "--store", self.store, *[f"--label=node={node}"][: len(node)]
+            )
         cluster = self.accept("-o", "signed.html", code=4)
         self.assertEqual(list(verdicts(cluster, "fail")), ["<c>"])
         self.assertIn("its nodes are not known", cluster["left_out"][0])
@@ -120,7 +122,9 @@ class Slurm(Case):
         job = ["srun", "--ntasks=2", TRAINMETER, "run", "--", *PACED, "10", "0.02", "100000"]
         self.in_allocation(2, TRAINMETER, "sweep", "--timeout=6s", "--", *job, code=1)
         run = self.only_run()
-        self.assertEqual((run["status"], run["end_reason"], run["completeness"]["complete"]), ("failed", "timed_out", True))
+        self.assertEqual(
+            (run["status"], run["end_reason"], run["completeness"]["complete"]), ("failed", "timed_out", True)
+        )
 
     def test_a_sweep_around_srun_ends_its_trials_early(self):
         bare = ["srun", "--nodes={n}", "--ntasks={n}", "sh", "-c"]
@@ -131,4 +135,6 @@ class Slurm(Case):
             rows = json.loads(self.in_allocation(2, *sweep).stdout)["rows"]
             self.assertEqual([(row["failures"], row["mean"] > 0) for row in rows], 2 * [(0, True)])
         self.assertEqual([(row["gpus"], round(row["speedup"], 2)) for row in rows], [(4, 1), (8, 2)])
-        self.assertEqual([(run["end_reason"], run["completeness"]["complete"]) for run in self.listed()], 4 * [("stopped", True)])
+        self.assertEqual(
+            [(run["end_reason"], run["completeness"]["complete"]) for run in self.listed()], 4 * [("stopped", True)]
+        )

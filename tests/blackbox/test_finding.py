@@ -14,30 +14,51 @@ class Filters(Case):
     def test_flags_selections_and_routes_choose_alike(self):
         for name, node, loss, env in [("a", "n1", 3, gpus()), ("b", "n12", 1, {}), ("c", "n2", "nan", {})]:
             job = stepping(10, loss=loss, samples=ord(name))
-            self.trainmeter("run", "--run-id", name, f"--label=bs={ord(name) + 2}", "--", *job, env={**env, "TRAINMETER_NODE": node})
+            self.trainmeter(
+                "run", "--run-id", name, f"--label=bs={ord(name) + 2}", "--", *job, env={**env, "TRAINMETER_NODE": node}
+            )
         collector, _ = self.collector("--http", "127.0.0.1:0")
 
         def ids(*words):
             return "".join(run["id"] for run in json.loads(self.trainmeter("list", "--json", *words).stdout))
 
         def routed(**query):
-            return "".join(run["id"] for run in json.loads(get(f"{self.http_url(collector)}/api/v1/runs?{urllib.parse.urlencode(query)}")))
+            return "".join(
+                run["id"]
+                for run in json.loads(get(f"{self.http_url(collector)}/api/v1/runs?{urllib.parse.urlencode(query)}"))
+            )
 
         cases = {"node=n1": "a", "gpu=h100": "a", "gpu=h10": "", "finding=nan_loss": "c", "last=2": "bc"}
         for term, expected in (cases | {"since=1h": "abc", "since=2999-01-01": ""}).items():
             key, value = term.split("=")
-            self.assertEqual([ids(term), ids(f"--{term}"), routed(**{key: value}), routed(q=term)], 4 * [expected], term)
+            self.assertEqual(
+                [ids(term), ids(f"--{term}"), routed(**{key: value}), routed(q=term)], 4 * [expected], term
+            )
         for term, expected in {"loss<2": "b", "bs>=100,throughput<9850": "b", "node=n1,node=n2": "ac"}.items():
             self.assertEqual([ids(term), ids("--where", term), routed(where=term)], 3 * [expected], term)
-        self.assertEqual([ids("--sort", "-bs"), routed(sort="-bs"), ids("--sort=loss", "--where=loss>0")], ["cba", "cba", "ba"])
-        for term in ("nmae=a", "finding=slow", "status=good", "los<2", "loss<low", "since=7", "findings!=xdi", "bs==99", "last=1,last=2"):
+        self.assertEqual(
+            [ids("--sort", "-bs"), routed(sort="-bs"), ids("--sort=loss", "--where=loss>0")], ["cba", "cba", "ba"]
+        )
+        for term in (
+            "nmae=a",
+            "finding=slow",
+            "status=good",
+            "los<2",
+            "loss<low",
+            "since=7",
+            "findings!=xdi",
+            "bs==99",
+            "last=1,last=2",
+        ):
             for command in (["list"], ["table"], ["accept"], ["compare", "a"], ["archive", "--to=vault", "--where"]):
                 self.assertIn(b"error", self.trainmeter(*command, term, code={1, 2}).stderr)
             self.assertRaisesRegex(urllib.error.HTTPError, "400", routed, where=term)
         self.assertRaisesRegex(urllib.error.HTTPError, "400", routed, nmae="a")
 
         self.assertRegex(self.trainmeter("list").stdout.decode(), r"\nb .* n12 .* bs=100\n")
-        self.assertEqual(self.trainmeter("list", "b", "--columns=id,bs,loss", "--csv").stdout, b"id,bs,loss\nb,100,1.0\n")
+        self.assertEqual(
+            self.trainmeter("list", "b", "--columns=id,bs,loss", "--csv").stdout, b"id,bs,loss\nb,100,1.0\n"
+        )
         row = next(csv.DictReader(self.trainmeter("list", "--csv").stdout.decode().splitlines()))
         self.assertEqual((row["nodes"], row["label.bs"], row["gpus"]), ("n1", "99", "2"))
 
@@ -51,11 +72,15 @@ class Names(Case):
         for name in ("last", whole[-6:], folder, f"{self.store / whole}/", f"{folder}/result/result.json"):
             for command in ("show", "watch", "rebuild", "verify", "report"):
                 self.assertIn(whole.encode(), self.trainmeter(command, name, "--json").stdout)
-            self.assertEqual(json.loads(self.trainmeter("compare", "n-10", name, "--json").stdout)["candidate"], [whole])
+            self.assertEqual(
+                json.loads(self.trainmeter("compare", "n-10", name, "--json").stdout)["candidate"], [whole]
+            )
         self.assertIn(b"bert is part of 2 ids", self.trainmeter("show", "bert", code=1).stderr)
         self.assertIn(b"no run run-1", self.trainmeter("show", "run-1", code=1).stderr)
         for name in ("n-10", "last"):
-            self.assertIn(b"nothing was deleted", self.trainmeter("archive", name, "--to=vault", "--move", code=1).stderr)
+            self.assertIn(
+                b"nothing was deleted", self.trainmeter("archive", name, "--to=vault", "--move", code=1).stderr
+            )
             self.assertIn(b"nothing was deleted", self.trainmeter("delete", name, code=1).stderr)
         self.trainmeter("delete", "n-10", "--yes", code=1)
         self.trainmeter("delete", whole[-4:])
@@ -63,14 +88,18 @@ class Names(Case):
         self.assertEqual(self.only_run()["id"], "run-10")
 
     def test_a_downloaded_run_opens_with_no_store(self):
-        self.measure(stepping(10, zeta=1, eval_loss=2, loss=3, accuracy=4), "--label=a=1", env={"TRAINMETER_NODE": "n7"})
+        self.measure(
+            stepping(10, zeta=1, eval_loss=2, loss=3, accuracy=4), "--label=a=1", env={"TRAINMETER_NODE": "n7"}
+        )
         for folder in ("it", "copy"):
             self.trainmeter("download", "it", folder)
         self.store.rename(self.folder / "gone")
         before = sorted(self.folder.rglob("*"))
         for name in ("it", "copy", "./copy/"):
             shown = self.trainmeter("show", name).stdout.decode()
-            self.assertRegex(shown, r"(?s)metrics +loss 3.000, eval_loss.*host .*memory.*a=1.*command +\S*python.*nodes +n7")
+            self.assertRegex(
+                shown, r"(?s)metrics +loss 3.000, eval_loss.*host .*memory.*a=1.*command +\S*python.*nodes +n7"
+            )
         self.trainmeter("compare", "it", "./copy")
         self.assertEqual(sorted(self.folder.rglob("*")), before)
         self.trainmeter("compare", "it", "./copy", "--store", "gone")
@@ -108,7 +137,9 @@ class Edits(Case):
     def test_an_edit_outlives_rebuild_and_archive(self):
         self.measure(stepping(150, 0.02), "--label=a=1,b=2", "--interval=100ms", env=gpus("gpus=1"))
         self.trainmeter("edit", "last", "--name=bert", "--label=a=9", "--note=first", "--tokens-per-step=100")
-        self.trainmeter("edit", "it", "--remove-label=b", "--note=token=hf_" + 34 * "x", "--parameters=1e9", "--precision=tf32")
+        self.trainmeter(
+            "edit", "it", "--remove-label=b", "--note=token=hf_" + 34 * "x", "--parameters=1e9", "--precision=tf32"
+        )
         edited = self.result()
         self.assertEqual((edited["name"], edited["labels"], edited["metrics"]), ("bert", {"a": "9"}, {}))
         self.assertNotIn("xxx", edited["note"])
@@ -129,7 +160,6 @@ class Edits(Case):
             self.trainmeter("gate", "n", code=code)
             compared = self.trainmeter("compare", "name=n", "last", "--json", code=code)
             self.assertEqual(json.loads(compared.stdout)["baseline"], baseline)
-
 
     def test_the_gate_keeps_to_one_model_of_gpu(self):
         for step_s, settings in [(0.01, ""), (0.01, ""), (0.02, "other=0")]:
@@ -158,6 +188,10 @@ class TeamSettings(Case):
         self.assertEqual(run["labels"], {"a": "home", "b": "project", "c": "env", "d": "flag"})
         inside("run", "--", "true", env={"TRAINMETER_STORE": str(self.store)})
         self.trainmeter("run", "--", "true")
-        self.assertEqual([len(self.listed("--store", store)) for store in (project / "ours", self.store, "mine")], [1, 1, 1])
+        self.assertEqual(
+            [len(self.listed("--store", store)) for store in (project / "ours", self.store, "mine")], [1, 1, 1]
+        )
         (project / "trainmeter.toml").write_text('\nstor = "x"\n')
-        self.assertRegex(inside("run", "--", "true", code=2).stderr.decode(), r"(?s)project/trainmeter.toml.*line 2.*`store`")
+        self.assertRegex(
+            inside("run", "--", "true", code=2).stderr.decode(), r"(?s)project/trainmeter.toml.*line 2.*`store`"
+        )

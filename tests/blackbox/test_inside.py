@@ -260,9 +260,14 @@ class Tuning(Inside):
         job = [*torchrun("{n}"), ROOT / "examples/tune.py", "--bs=16"]
         done = self.trainmeter("sweep", "--inside", "--max-steps=60", "-p", "n=1,2", "--json", "--", *job)
         one, two = json.loads(done.stdout)["rows"]
-        self.assertEqual([(row["ranks"], row["failures"], row["unit"]) for row in (one, two)], [(1, 0, "samples/s"), (2, 0, "samples/s")])
+        self.assertEqual(
+            [(row["ranks"], row["failures"], row["unit"]) for row in (one, two)],
+            [(1, 0, "samples/s"), (2, 0, "samples/s")],
+        )
         self.assert_near(two["scaling_efficiency"], two["mean"] / one["mean"] / 2, 0.001)
-        torch = self.call(*PYTHON, "-c", "from importlib.metadata import version; print(version('torch'))").stdout.decode()
+        torch = self.call(
+            *PYTHON, "-c", "from importlib.metadata import version; print(version('torch'))"
+        ).stdout.decode()
         for run in self.listed():
             self.assertEqual((run["end_reason"], run["provenance"]["versions"]["torch"]), ("stopped", torch.strip()))
             self.assertFalse({"crash", "ended_early"} & set(findings(run)))

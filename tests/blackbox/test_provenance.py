@@ -10,7 +10,9 @@ from harness import Case, stepping, tier
 @tier("git", shutil.which("git"), "git")
 class Provenance(Case):
     def git(self, *words):
-        return self.call("git", "-c", "user.name=test", "-c", "user.email=test@localhost", *words).stdout.decode().strip()
+        return (
+            self.call("git", "-c", "user.name=test", "-c", "user.email=test@localhost", *words).stdout.decode().strip()
+        )
 
     def commit(self, version):
         for old in self.folder.glob("site/torch-*"):

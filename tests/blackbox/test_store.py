@@ -145,14 +145,15 @@ class Suite:
         self.assertRegex(run, r"^up-\d{12}-\w{4}$")
         self.assertIn(f"{run}/output/role-0.log", self.paths())
         self.assertEqual({path.split("/")[0] for path in self.paths()}, {run, "report.csv", ".trainmeter"})
-        self.trainmeter("show", "../up", code=2)
+        self.trainmeter("show", "../up", code=1)
 
     def test_list_and_show(self):
         self.measure(stepping(30, samples=8))
-        self.assertRegex(self.trainmeter("list").stdout.decode(), r"^ID .*\nit +succeeded .* 800.0 samples/s\n$")
-        self.assertEqual(b"trainmeter: " + self.trainmeter("show", "it").stdout, self.last.stderr)
+        self.assertRegex(self.trainmeter("list").stdout.decode(), r"^ID .*\nit +succeeded .* 800.0 samples/s +\S+\n$")
+        shown = (b"trainmeter: " + self.trainmeter("show", "it").stdout).splitlines()
+        self.assertLess(set(self.last.stderr.splitlines()), set(shown))
         self.assertEqual(self.trainmeter("show", "it", "--json").stdout, self.stored("it/result/result.json"))
-        self.assertIn(b"did you mean it?", self.trainmeter("show", "i", code=1).stderr)
+        self.assertIn(b"i is taken for it", self.trainmeter("show", "i").stderr)
 
     def test_every_file_comes_back_the_same_from_the_records(self):
         self.measure(stepping(50, samples=8), "--interval", "100ms", env=gpus())

@@ -39,7 +39,9 @@ class Sweeps(Case):
         self.assertEqual(table("tune"), table("--name", "tune", "--by", "bs,step"))
         self.assertIn("differ in `step`", table("tune", "--by", "bs"))
         best = list(csv.DictReader(table("tune", "--csv").splitlines()))[2]
-        self.assertEqual((best["bs"], best["runs"], round(float(best["mean"])), best["is_best"]), ("64", "2", 6400, "true"))
+        self.assertEqual(
+            (best["bs"], best["runs"], round(float(best["mean"])), best["is_best"]), ("64", "2", 6400, "true")
+        )
         self.assertRegex(table("tune", "--format", "markdown"), r"^\| bs \| step \|.*\n\| --- .*\n\| 32 \| 0.01 \|")
         self.assertIn(b"the nearest is `bs`", self.trainmeter("table", "tune", "--by", "bz", code=1).stderr)
 
@@ -94,7 +96,9 @@ class Sweeps(Case):
         (row,) = self.sweep("--until 2%", *PACED, "10", "0.01", "100000")
         self.assert_near(row["mean"], 1000, 0.001)
         for run in self.listed():
-            self.assertEqual((run["status"], run["end_reason"], run["completeness"]["complete"]), ("succeeded", "stopped", True))
+            self.assertEqual(
+                (run["status"], run["end_reason"], run["completeness"]["complete"]), ("succeeded", "stopped", True)
+            )
             self.assertTrue(50 <= run["steps"]["last"] < 5000 and "ended_early" not in findings(run), run)
 
     def test_a_rate_that_is_not_known_closely_is_measured_on(self):
@@ -110,7 +114,8 @@ class Sweeps(Case):
 
     def test_ranks_that_lose_a_stopped_peer_have_not_failed(self):
         inner = f"{TRAINMETER} run --rank"
-        script = f'{inner} 1 -- sh -c "until [ -e gone ]; do sleep 0.05; done; exit 1" & {inner} 0 -- "$@"; touch gone; wait $!'
+        script = f'{inner} 1 -- sh -c "until [ -e gone ]; do sleep 0.05; done; exit 1" & '
+        script += f'{inner} 0 -- "$@"; touch gone; wait $!'
         (row,) = self.sweep("--max-steps 20", "sh", "-c", script, "sh", *PACED, "10", "0.01", "100000")
         self.assertEqual((row["failures"], self.only_run()["end_reason"]), (0, "stopped"))
 

@@ -81,7 +81,8 @@ class Submit(OnCluster):
         )
         self.assertEqual((most, [run["metrics"] for run in self.runs()], self.left()), (2, [{"last": 15}] * 8, []))
         self.assertRegex(
-            self.trainmeter(*submit, "--resume").stdout.decode(), r"\n2 +30 +2 of 2 +2 +900.0 samples/s +0.0% +75.0%"
+            self.trainmeter(*submit, "--resume").stdout.decode(),
+            r"\n2 +30 +2 +2 +900.0 samples/s +0.0% +best +1.50 +75.0%",
         )
 
     def test_resuming_leaves_others_jobs_at_ctrl_c_and_does_a_failed_post_again(self):
@@ -119,7 +120,7 @@ class Submit(OnCluster):
         }
         self.assertRegex(
             self.trainmeter(*self.write(benchmark), "-n", self.namespace).stdout.decode(),
-            r"\nnode +1 of 1 .* 320.0 samples/s",
+            r"\nnode +unchecked +2 +320.0 samples/s +it has no peer",
         )
 
     def test_tensorflows_tasks_reach_each_other_by_their_services(self):

@@ -24,6 +24,8 @@ const EARLY_SHARE: f64 = 0.6;
 /// Counters are read this many times within the limit.
 const READINGS_IN_A_LIMIT: f64 = 8.0;
 const LONGEST_BETWEEN_LOOKS_S: f64 = 300.0;
+/// Other agents find the hang at about the same time, and their ranks' stacks say nothing once ours is gone.
+const TIME_FOR_PEERS: Duration = Duration::from_secs(4);
 const MOST_STACKS: usize = 64;
 const FRAMEWORKS: [&str; 4] = ["libtorch", "jaxlib", "tensorflow", "libpaddle"];
 /// In the names of the threads that a process group has.
@@ -106,7 +108,10 @@ impl Watch {
                 self.quiet.add(&usages.unwrap_or_default(), now_s());
                 if self.look(&pulse, quiet_s, EARLY_SHARE * shortest_s, spool, stop) {
                     user::say("the job hangs, so --on-hang ends it");
-                    return terminate(self.supervisor, stop);
+                    if !self.has_peers || stop.wait(None, TIME_FOR_PEERS) != Woken::Stop {
+                        terminate(self.supervisor, stop);
+                    }
+                    return;
                 }
             }
         }

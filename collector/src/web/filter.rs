@@ -24,7 +24,8 @@ impl ListForm {
         for (name, value) in self.without(&["sort", "skip"]) {
             let mut parts = value.split_terminator(',');
             match name {
-                "name" | "older_than" | "older-than" | "since" | "last" => {
+                "name" => query.name = Some(value.into()),
+                "older_than" | "older-than" | "since" | "last" => {
                     query.add_term(&format!("{name}={value}"))?
                 }
                 "node" | "gpu" | "finding" => {

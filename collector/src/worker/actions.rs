@@ -107,6 +107,12 @@ impl Worker {
         let read = held.derivation.as_ref().map(|derivation| derivation.segments().clone());
         self.fold.clear(held);
         self.run.fold = None;
+        // The report reads the result, which for a wide run would come on top of what its fold has just freed.
+        #[cfg(target_env = "gnu")]
+        if self.run.is_large {
+            // SAFETY: it takes the allocator's own locks.
+            unsafe { nix::libc::malloc_trim(0) };
+        }
         if needs_report {
             self.crew.report(id).await?;
         }
