@@ -298,6 +298,7 @@ impl FoldState {
             Kind::Fact(fact) => self.progress.fact(fact, index),
             Kind::Reported(reported) => self.progress.reported(reported),
             Kind::Collective(collective) => self.progress.collective(collective),
+            Kind::Rank(rank) if rank.has_ended => self.progress.rank_ended(index),
             Kind::Rank(rank) => {
                 rank.pid.inspect(|pid| self.progress.rank(rank.rank, *pid, index));
                 self.ranks.describe(&rank, index, &self.attempts)

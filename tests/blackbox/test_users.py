@@ -73,6 +73,19 @@ class Users(Case):
         self.trainmeter("run", "--run-id", "launched", "--", "./srun", *job)
         self.assertEqual(self.result("launched")["steps"]["observed"], 1)
 
+    def test_no_other_user_can_report_for_roots_launcher(self):
+        (self.folder / "tmp").chmod(0o1777)
+        forge = """for name in $(find tmp/ -name "*.jsonl"); do echo '{"step": 99}' >> $name; done; true"""
+        other = "setpriv --reuid=4201 --regid=4201 --clear-groups sh forge"
+        report = """echo '{"step": %d}' >> "$TRAINMETER_EVENTS" """
+        (self.folder / "forge").write_text(forge)
+        (self.folder / "srun").write_text(f"#!/bin/sh\n{other}\n{report % 1}\n{other}\nsleep 0.2\n{report % 2}\n")
+        (self.folder / "srun").chmod(0o755)
+        ran = self.trainmeter("run", "--run-id", "it", "--", "./srun")
+        self.assertIn(b"Permission denied", ran.stderr)
+        self.assertEqual((self.result("it")["steps"]["observed"], self.result("it")["steps"]["last"]), (2, 2))
+        self.assertEqual(list((self.folder / "tmp").rglob("*.jsonl")), [])
+
 
 class Modes(Case):
     def test_an_archive_is_open_to_no_more_people_than_its_source(self):

@@ -15,7 +15,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::time::Duration;
 use trainmeter_model::hangs::{HangLimit, SHORTEST_HANG_S};
-use trainmeter_proto::{Kind, ProcessStack, Standstill};
+use trainmeter_proto::{Kind, ProcessStack, Rank, Standstill};
 use trainmeter_supervisor::monotonic_ns;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -44,8 +44,20 @@ pub struct Watch {
     has_framework: bool,
     /// The ranks that have been recorded, with their processes.
     told: BTreeSet<(u32, u32)>,
+    first_rank: FirstRank,
     quiet: Quiet,
     last_look: Option<Look>,
+}
+
+#[derive(Clone, Copy)]
+enum FirstRank {
+    Unknown,
+    Running {
+        rank: u32,
+        pid: u32,
+    },
+    /// The job steps, and has no ranks on this machine.
+    Absent,
 }
 
 /// A reading of the stacks.
@@ -80,6 +92,7 @@ impl Watch {
             workers,
             has_framework,
             told,
+            first_rank: FirstRank::Unknown,
             quiet,
             last_look,
         }
@@ -93,9 +106,11 @@ impl Watch {
                 return;
             }
             let pulse = *spool.pulse();
-            if pulse.last_step_ns != std::mem::replace(&mut last_step_ns, pulse.last_step_ns) {
+            let has_stepped = pulse.last_step_ns != std::mem::replace(&mut last_step_ns, pulse.last_step_ns);
+            if has_stepped {
                 (self.quiet, self.last_look) = Default::default();
             }
+            self.follow_first_rank(has_stepped, spool);
             let quiet_s = now_s() - pulse.last_step_ns.unwrap_or(started_ns) as f64 / 1e9;
             let is_due = quiet_s.min(now_s() - self.quiet.read_s) >= shortest_s / READINGS_IN_A_LIMIT;
             if spool.is_paused() || !(is_due || is_time_to_look(round)) {
@@ -114,6 +129,24 @@ impl Watch {
                     return;
                 }
             }
+        }
+    }
+
+    /// A pod whose sshd starts the ranks sees nothing else of its launcher's retry, and would time the wait as a step.
+    fn follow_first_rank(&mut self, has_stepped: bool, spool: &Spool) {
+        match self.first_rank {
+            FirstRank::Unknown if has_stepped => {
+                self.find_workers(spool);
+                let running = |worker: &Process| {
+                    Some(FirstRank::Running { rank: worker.rank_number()?, pid: worker.pid })
+                };
+                self.first_rank = self.workers.iter().find_map(running).unwrap_or(FirstRank::Absent);
+            }
+            FirstRank::Running { rank, pid } if self.job.stat(pid).is_none() => {
+                spool.record(monotonic_ns(), Kind::Rank(Rank { rank, has_ended: true, ..Rank::default() }));
+                self.first_rank = FirstRank::Unknown;
+            }
+            _ => {}
         }
     }
 

@@ -7,13 +7,13 @@ use crate::logs::events::EventReader;
 use crate::stop::{Stop, Woken};
 use crate::user::{self, Topic};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use trainmeter_model::GapKind;
-use trainmeter_supervisor::{EVENTS_FD, monotonic_ns};
+use trainmeter_supervisor::{EVENTS_FD, launchers_events_path, monotonic_ns};
 
 /// Without inotify, this is how exact an event's arrival time is.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -39,19 +39,20 @@ pub fn follow(file: Option<File>, own_rank: u32, spool: &Spool, stop: &Stop) {
     };
     let (mut watcher, path) = (watch(&file), path());
     let (mut tail, mut reader) = (Tail::new(file), EventReader::of_rank(own_rank));
-    let mut stopping = false;
+    let (mut stopping, mut awaits_successor) = (false, false);
     loop {
         // Lines that are found together get one time, which marks them as a burst.
         let now_ns = monotonic_ns();
         let mut consume = |bytes: &[u8]| spool.record_all(reader.push(bytes, now_ns));
         tail.read(&mut consume);
         tail.free_what_is_read();
-        // A job that cleans its temporary folder makes the file anew with its next report.
+        // The job makes the file anew if it has cleaned its temporary folder, or is root's launcher.
         if tail.is_unlinked() {
-            let successor =
-                File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(&path).ok();
-            watcher = successor.as_ref().and_then(watch);
-            if let Some(successor) = successor {
+            if !std::mem::replace(&mut awaits_successor, true) {
+                watcher = watch_for_successor(&path);
+            }
+            if let Some(successor) = open_successor(&path) {
+                (watcher, awaits_successor) = (watch(&successor), false);
                 tail = Tail::new(successor);
                 tail.read(&mut consume);
             }
@@ -94,9 +95,29 @@ pub fn remove_file() {
     trainmeter_supervisor::remove_events_file(&path());
 }
 
+fn open_successor(path: &Path) -> Option<File> {
+    let mut options = File::options();
+    options.read(true).write(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
+    let file = options.open(path).or_else(|_| options.open(launchers_events_path(path))).ok()?;
+    let _ = file.set_permissions(Permissions::from_mode(0o600));
+    Some(file)
+}
+
+fn watch_for_successor(path: &Path) -> Option<Inotify> {
+    let folder = path.parent()?;
+    let watcher = inotify(folder.parent()?, AddWatchFlags::IN_CREATE)?;
+    // With our folder gone, the file may come back in a new one, which only polling finds.
+    watcher.add_watch(folder, AddWatchFlags::IN_CREATE).ok()?;
+    Some(watcher)
+}
+
 fn watch(file: &File) -> Option<Inotify> {
-    let watcher = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok()?;
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-    watcher.add_watch(path.as_str(), AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_ATTRIB).ok()?;
+    inotify(Path::new(&path), AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_ATTRIB)
+}
+
+fn inotify(path: &Path, flags: AddWatchFlags) -> Option<Inotify> {
+    let watcher = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok()?;
+    watcher.add_watch(path, flags).ok()?;
     Some(watcher)
 }

@@ -28,15 +28,17 @@ fn is_open_to_others(folder: &Path) -> bool {
     folder.ancestors().all(|level| fs::metadata(level).is_ok_and(|found| found.mode() & 0o001 != 0))
 }
 
-fn beside_folder(path: &Path) -> PathBuf {
-    path.parent().unwrap_or(path).with_extension("jsonl")
+/// The name that a launcher passes on. Another machine lacks our folder, but can make a file beside it.
+pub fn launchers_events_path(path: &Path) -> PathBuf {
+    let secret_name = path.file_name().unwrap_or_default().to_string_lossy();
+    path.parent().unwrap_or(path).with_file_name(format!("trainmeter-{secret_name}"))
 }
 
 /// Removes an events file with all that was made for it.
 pub fn remove_events_file(path: &Path) {
     if let Some(folder) = path.parent().filter(|folder| folder.extension().is_some_and(|end| end == "events"))
     {
-        let _ = (fs::remove_file(beside_folder(path)), fs::remove_dir_all(folder));
+        let _ = (fs::remove_file(launchers_events_path(path)), fs::remove_dir_all(folder));
     }
 }
 
@@ -121,10 +123,14 @@ impl EventsFile {
     /// Always something that the job can append to.
     pub fn path(&self, is_for_launcher: bool) -> PathBuf {
         let Some((path, _)) = &self.made else { return "/dev/null".into() };
-        // Another machine lacks our folder, but can make a file beside it. For root the link tells the file's name,
-        // so that other users can append too. A link that only root could follow would fail a rank that drops root.
-        if is_for_launcher && self.links.is_none() && symlink(path, beside_folder(path)).is_ok() {
-            return beside_folder(path);
+        if is_for_launcher && self.links.is_none() {
+            let passed_on = launchers_events_path(path);
+            // A link would tell everybody the name of root's file, which anybody may write. So root's job
+            // makes the file itself, as whichever user it has become, and the helper goes over to that one.
+            let made = if geteuid().is_root() { fs::remove_file(path) } else { symlink(path, &passed_on) };
+            if made.is_ok() {
+                return passed_on;
+            }
         }
         self.linked(path, "events.jsonl")
     }

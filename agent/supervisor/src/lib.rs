@@ -20,7 +20,7 @@ mod temp;
 
 pub use code_pages::release_startup_code;
 pub use command::detach;
-pub use events_file::remove_events_file;
+pub use events_file::{launchers_events_path, remove_events_file};
 pub use helper::{EVENTS_FD, NOT_STORED};
 pub use lifeline::RUNNING_FILE;
 pub use memory::open_memory;

@@ -257,6 +257,11 @@ impl Progress {
     }
 
     /// A pod whose sshd starts the ranks sees nothing else of its launcher's restart.
+    pub fn rank_ended(&mut self, attempt: usize) {
+        self.note(Trouble::Sign, attempt);
+    }
+
+    /// A new process for a known rank is a sign of a restart too.
     pub fn rank(&mut self, rank: u32, pid: u32, attempt: usize) {
         let first = self.first_ranks.entry(attempt).or_insert((rank, pid));
         if first.0 == rank && std::mem::replace(&mut first.1, pid) != pid {

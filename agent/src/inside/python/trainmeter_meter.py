@@ -59,7 +59,7 @@ class Meter:
         except OSError:
             is_ours = False
         if not is_ours:
-            self.events = os.open(self.path, os.O_WRONLY | os.O_APPEND)
+            self.events = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
             self.events_inode = os.fstat(self.events)[1:3]
         os.write(self.events, line.encode())
 
