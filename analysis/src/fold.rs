@@ -3,6 +3,7 @@
 use crate::attachments::Attachments;
 use crate::attempt::Attempt;
 use crate::hardware::Gpus;
+use crate::host::Hosts;
 use crate::progress::Progress;
 use crate::ranks::RankTable;
 use crate::sequence::Sequencer;
@@ -42,6 +43,7 @@ pub(crate) struct FoldState {
     pub gpus: Gpus,
     pub progress: Progress,
     pub ranks: RankTable,
+    pub hosts: Hosts,
     pub gaps: Vec<GapResult>,
     /// Shared, as are the outputs, so that a live result does not copy the files.
     pub attachments: Arc<Attachments>,
@@ -277,6 +279,8 @@ impl FoldState {
             Kind::RdmaSample(sample) => attempt.host.port(&sample),
             Kind::HostSample(sample) => {
                 let readings = attempt.host.sample(&sample, at_s);
+                self.hosts.widen_to(attempt.interval_s());
+                self.hosts.add(at_s, &attempt.host.charted(&readings, at_s));
                 sink(attempt.row(Some(at_s), RowData::Host(&readings)));
             }
             Kind::Step(step) => {
@@ -295,7 +299,10 @@ impl FoldState {
                 attempt.note_end_in_ray(false)
             }
             Kind::Marker(marker) => self.progress.marker(marker, index),
-            Kind::Fact(fact) => self.progress.fact(fact, index),
+            Kind::Fact(fact) => {
+                self.progress.chart(&fact, at_s, index);
+                self.progress.fact(fact, index)
+            }
             Kind::Reported(reported) => self.progress.reported(reported),
             Kind::Collective(collective) => self.progress.collective(collective),
             Kind::Rank(rank) if rank.has_ended => self.progress.rank_ended(index),

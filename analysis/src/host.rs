@@ -1,5 +1,6 @@
 //! One attempt's use of its machine.
 
+use crate::buckets::{Buckets, Spread};
 use crate::tally::HostTallies;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -12,6 +13,20 @@ use trainmeter_proto::Sample;
 use trainmeter_proto::samples::Readings;
 
 const NO_PROC: &str = "/proc does not show it for the job's processes";
+
+/// What is charted, with its title, what its readings are divided by, and whether they are a counter's.
+pub const CHARTED: [(Metric, &str, f64, bool); 6] = [
+    (HostCpuNs, "CPU, cores", 1e9, true),
+    (HostRssBytes, "Memory, GiB", (1 << 30) as f64, false),
+    (HostDiskReadBytes, "Read from disk, MB/s", 1e6, true),
+    (HostDiskWrittenBytes, "Written to disk, MB/s", 1e6, true),
+    (HostNetworkRxBytes, "Received from the network, MB/s", 1e6, true),
+    (RdmaRxBytes, "Received by RDMA, MB/s", 1e6, true),
+];
+/// CPU time comes in hundredths of a second.
+const SHORTEST_RATE_S: f64 = 0.09;
+
+pub type Hosts = Buckets<[Spread; CHARTED.len()], 256>;
 
 fn why_absent(metric: Metric) -> &'static str {
     match metric {
@@ -34,6 +49,8 @@ pub struct HostState {
     tallies: HostTallies,
     ports: BTreeMap<String, HostTallies>,
     pub last_oom_kill_s: Option<f64>,
+    /// The time and the readings from which the next rates are taken.
+    last_charted: (f64, [Option<f64>; CHARTED.len()]),
 }
 
 impl HostState {
@@ -57,6 +74,18 @@ impl HostState {
             self.last_oom_kill_s = Some(at_s);
         }
         readings
+    }
+
+    /// A counter gives its rate since the last sample.
+    pub fn charted(&mut self, readings: &Readings, at_s: f64) -> [Spread; CHARTED.len()] {
+        let now = CHARTED.map(|(metric, _, unit, _)| readings.get(metric).map(|value| value as f64 / unit));
+        let (then_s, then) = std::mem::replace(&mut self.last_charted, (at_s, now));
+        let elapsed_s = Some(at_s - then_s).filter(|seconds| *seconds >= SHORTEST_RATE_S);
+        std::array::from_fn(|index| {
+            let rate = || Some((now[index]? - then[index]?) / elapsed_s?).filter(|rate| *rate >= 0.0);
+            let value = if CHARTED[index].3 { rate() } else { now[index] };
+            value.map_or_else(Spread::default, |value| Spread::of(value, 1.0))
+        })
     }
 
     pub fn result(

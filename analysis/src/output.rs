@@ -12,6 +12,7 @@ use trainmeter_proto::Output;
 const JOINED_BYTES: usize = 16 << 10;
 /// How far back the last lines are looked for.
 const TAIL_BYTES: usize = 8 << 10;
+const LONGEST_LINE: usize = 400;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct OutputLog {
@@ -74,10 +75,14 @@ impl OutputLog {
             from = offset;
         }
         let text = String::from_utf8_lossy(&tail[tail.len().saturating_sub(TAIL_BYTES)..]);
-        let drawn = text
-            .lines()
-            .filter_map(|line| line.rsplit('\r').map(without_escapes).find(|draw| !draw.trim().is_empty()));
-        let lines = Vec::from_iter(drawn);
+        let lines =
+            Vec::from_iter(text.lines().map(shown_line).filter(|line| !line.is_empty()).map(|line| {
+                let more = line.chars().count().checked_sub(LONGEST_LINE).filter(|more| *more > 0);
+                format!(
+                    "{line:.LONGEST_LINE$}{}",
+                    more.map_or(String::new(), |more| format!("… [{more} more characters]"))
+                )
+            }));
         lines[lines.len().saturating_sub(count)..].join("\n")
     }
 
@@ -152,9 +157,13 @@ pub(crate) fn of_each_attempt(places: &Places<'_>) -> Vec<Printed> {
     printed.collect()
 }
 
-fn without_escapes(line: &str) -> String {
-    let text = anstream::adapter::strip_str(line).to_string();
-    format!("{:.400}", text.replace(|c: char| c.is_control() && c != '\t', "").trim_end())
+/// As a terminal would have left it: its last draw, without colours.
+pub fn shown_line(line: &str) -> String {
+    let plain = |draw: &str| {
+        let text = anstream::adapter::strip_str(draw).to_string();
+        text.replace(|c: char| c.is_control() && c != '\t', "").trim_end().to_owned()
+    };
+    line.rsplit('\r').map(plain).find(|draw| !draw.is_empty()).unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use crate::progress::LinesRead;
 use crate::progress::{Declarations, ProgressSummary};
 use crate::ranks::{Compared, Places};
 use serde_json::{Map, Value, json};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use trainmeter_model::text::{fine_timestamp, pretty_json, timestamp};
 use trainmeter_model::{Details, Lease, RowSink, *};
 
@@ -192,7 +192,7 @@ impl Fold {
             span,
         };
         let found = findings::all(&facts);
-        let details = crate::details::of(&facts, &found, &state.gpus.fleet, run_span.0);
+        let details = crate::details::of(&facts, &found, &state.gpus.fleet, &state.hosts, run_span.0);
         (result.findings, result.not_checked) = (found, findings::not_checked(&facts));
         crate::advice::add(&mut result, attempts, &state.ranks, uncounted);
         Run {
@@ -247,6 +247,7 @@ fn attempt_results(
     mut files: Option<&mut BTreeMap<String, Vec<u8>>>,
 ) -> Vec<AttemptResult> {
     let mut results = Vec::new();
+    let own_gpus = BTreeSet::from_iter(state.gpus.all().into_iter().map(|gpu| &gpu.described.uuid));
     for attempt in in_order {
         let timestamp = |unix_s| timestamp(unix_s).filter(|_| !attempt.start.saved_log);
         let exit = attempt.exit.as_ref();
@@ -262,7 +263,16 @@ fn attempt_results(
             pod: attempt.source.pod.as_ref().map(|pod| pod.name.clone()),
             image: container(attempt)["image"].as_str().map(str::to_owned),
             started_at: timestamp(attempt.started_s),
+            gpus: attempt
+                .has_inventory
+                .then(|| attempt.gpu_uuids.iter().filter(|uuid| own_gpus.contains(uuid)).count()),
             ..AttemptResult::default()
+        };
+        let mut from_s = attempt.started_s;
+        let mut span_until = |to_s: f64| {
+            let span = [std::mem::replace(&mut from_s, to_s), to_s];
+            (!attempt.start.saved_log)
+                .then(|| span.map(|at_s| ((at_s - in_order[0].started_s) * 1e3).round() / 1e3))
         };
         // A launcher that restarts its workers makes several attempts of one command.
         let is_its = |index: usize| std::ptr::eq(&state.attempts[index], *attempt);
@@ -270,6 +280,7 @@ fn attempt_results(
             let at = restart.after_s.and_then(timestamp);
             results.push(AttemptResult {
                 ended_at: at.clone(),
+                span_s: span_until(restart.after_s.unwrap_or(attempt.started_s)),
                 end_reason: Some(EndReason::Restarted),
                 ..result.clone()
             });
@@ -277,6 +288,7 @@ fn attempt_results(
         }
         results.push(AttemptResult {
             ended_at: exit.and_then(|(at_s, _)| timestamp(*at_s)),
+            span_s: span_until(attempt.last_s()),
             exit_code: attempt.exit_code(),
             end_reason: attempt.outcome().map(|(_, reason)| reason),
             output_bytes,

@@ -38,7 +38,8 @@ pub struct Gate {
 impl Gate {
     pub async fn run(self) -> Result<()> {
         let results = self.results.open().await?;
-        let series = RunSeries::of(&*results, &self.name, self.filters.added_to(Default::default())).await?;
+        let query = self.filters.added_to(Default::default());
+        let series = RunSeries::of(&*results, &self.name, query, &Default::default()).await?;
         let (rules, title) = (self.judging.rules(), series.title.clone());
         let Some(id) = &self.accept else {
             return self.judging.pronounce(&series.judge(&*results, &rules, self.max_age).await);

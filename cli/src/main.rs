@@ -8,6 +8,7 @@ mod destination;
 mod doctor;
 mod edit;
 mod files;
+mod fleet;
 mod format;
 mod gate;
 mod import;
@@ -57,6 +58,10 @@ enum Command {
     Accept(Box<accept::Accept>),
     /// List the runs in a store
     List(Box<read::List>),
+    /// Say who used the GPUs' hours, and what those were lost to
+    Usage(Box<fleet::Usage>),
+    /// Rank the nodes by their faults and their speed, or give one's history
+    Nodes(Box<fleet::Nodes>),
     /// Show one run
     Show(read::Show),
     /// Print what a run's job has printed
@@ -164,6 +169,8 @@ fn main() -> ExitCode {
             block_on(sweep.run())
         }
         Command::Table(command) => block_on(command.run()),
+        Command::Usage(command) => block_on(command.run()),
+        Command::Nodes(command) => block_on(command.run()),
         Command::Accept(command) => block_on(command.run()),
         Command::Logs(command) => block_on(command.run()),
         Command::Edit(command) => block_on(command.run()),

@@ -3,12 +3,10 @@
 use crate::results::{Results, ResultsFlags};
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt};
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 use trainmeter_agent::{cli, user};
 use trainmeter_collector::reader::{self, RunName, RunReader, Selection, View, no_run};
-use trainmeter_model::matrix::{CASE_LABEL, SERIES_LABEL};
 use trainmeter_model::{
     RunQuery, RunResult, RunSummary, Since, Status, check_key, key_value, last, set_once, since, status,
 };
@@ -211,12 +209,7 @@ impl Chosen {
     /// The whole results of those that have ended. Of a series' case that was run again, only the latest counts.
     pub async fn ended(&mut self) -> Result<Vec<RunResult>> {
         leave_out_running(&mut self.runs);
-        let case = |run: &RunSummary| {
-            Some((run.labels.get(SERIES_LABEL)?.clone(), run.labels.get(CASE_LABEL)?.clone()))
-        };
-        let latest =
-            HashMap::<_, _>::from_iter(self.runs.iter().filter_map(|run| Some((case(run)?, run.id.clone()))));
-        self.runs.retain(|run| case(run).is_none_or(|case| latest[&case] == run.id));
+        trainmeter_analysis::table::keep_latest_of_each_case(&mut self.runs);
         ensure!(!self.runs.is_empty(), "there are no such runs in {}", self.results);
         self.whole().await
     }

@@ -8,7 +8,7 @@ use trainmeter_proto::json;
 type Read = fn(&RunSummary) -> Value;
 
 /// Every run has these, though their values may be null.
-pub const FIELDS: [(&str, Read); 24] = [
+pub const FIELDS: [(&str, Read); 25] = [
     ("id", |run| json!(run.id)),
     ("name", |run| json!(run.name)),
     ("status", |run| json!(run.status)),
@@ -29,6 +29,7 @@ pub const FIELDS: [(&str, Read); 24] = [
     ("labels", |run| run.labels.iter().map(|(key, value)| format!("{key}={value}")).collect()),
     ("note", |run| json!(run.note)),
     ("excluded", |run| json!(run.excluded)),
+    ("namespace", |run| json!(run.namespace)),
     ("user", |run| json!(run.provenance.user)),
     ("job", |run| json!(run.provenance.slurm_job.as_ref().or(run.provenance.kubernetes_job.as_ref()))),
     ("commit", |run| json!(run.provenance.git_commit)),

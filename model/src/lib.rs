@@ -20,10 +20,11 @@ mod row;
 mod summary;
 mod terms;
 pub mod text;
+mod usage;
 
 pub use {
     causes::*, details::*, edit::*, fields::*, figures::*, lease::*, output::*, provenance::*, query::*,
-    ranks::*, result::*, row::*, summary::*, terms::*,
+    ranks::*, result::*, row::*, summary::*, terms::*, usage::*,
 };
 
 /// Declares a module for each name, and `$list` with each module's `$item` in the same order.

@@ -33,6 +33,15 @@ pub enum Since {
     UnixS(f64),
 }
 
+impl Since {
+    pub fn unix_s(self, now_unix_s: f64) -> f64 {
+        match self {
+            Self::Ago(age) => now_unix_s - age.as_secs_f64(),
+            Self::UnixS(at_s) => at_s,
+        }
+    }
+}
+
 /// Such as `loss<2`. [`RunSummary::look_up`] says what its key means.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Condition {
@@ -64,7 +73,7 @@ fn number(text: &str) -> Option<f64> {
 }
 
 /// Whole words, since an A10 is no A100.
-fn names_model(name: &str, model: &str) -> bool {
+pub fn names_model(name: &str, model: &str) -> bool {
     let spaced = |text: &str| format!(" {} ", text.to_lowercase().replace(['-', '_'], " "));
     spaced(name).contains(&spaced(model))
 }

@@ -12,6 +12,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub const SCHEMA_VERSION: u32 = 1;
 
+/// The `source` of a bus bandwidth.
+pub const NCCL_TESTS: &str = "nccl_tests";
+
 /// Why each absent figure is absent, by its path in the result.
 pub type Missing = BTreeMap<String, String>;
 
@@ -145,6 +148,12 @@ pub struct AttemptResult {
     pub image: Option<String>,
     pub started_at: Option<String>,
     pub ended_at: Option<String>,
+    /// From when and until when it was heard, in seconds since the run began.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub span_s: Option<[f64; 2]>,
+    /// How many of the run's GPUs it had.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpus: Option<usize>,
     pub exit_code: Option<i32>,
     pub end_reason: Option<EndReason>,
     /// What the job printed, and how much of that the member's output file has.
@@ -193,6 +202,11 @@ impl Throughput {
     /// The steady rate if there is one, else the rate that the job reported.
     pub fn rate(&self) -> Option<f64> {
         self.steady.or(self.reported)
+    }
+
+    /// Whether `steady` is the best bus bandwidth of a sweep over message sizes, and `reported` the average.
+    pub fn is_of_a_sweep(&self) -> bool {
+        self.source == NCCL_TESTS
     }
 
     /// Such as `tokens/s per device`.

@@ -1,8 +1,8 @@
 //! The part of a result that lists need. Of it, only the nodes' names grow with the job's size.
 
 use crate::{
-    Acceptance, Completeness, Efficiency, EndReason, FindingKind, Provenance, RunResult, Status, Steps,
-    Throughput,
+    Acceptance, Completeness, Efficiency, EndReason, FindingKind, Provenance, RunResult, RunUsage, Status,
+    Steps, Throughput,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -53,6 +53,9 @@ pub struct RunSummary {
     pub records: u64,
     /// kubebench's flat keys.
     pub kubebench: BTreeMap<String, String>,
+    /// Only for those who ask for it. It must stay last, since the index cuts it off for the others.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Box<RunUsage>>,
 }
 
 impl RunSummary {
@@ -91,6 +94,7 @@ impl RunSummary {
                 .iter()
                 .filter_map(|(key, value)| Some((key.clone(), value.as_str()?.into())))
                 .collect(),
+            usage: None,
         }
     }
 

@@ -108,6 +108,7 @@ impl FindingKind {
     pub const CRASH: Self = Self::new("crash");
     pub const ENDED_EARLY: Self = Self::new("ended_early");
     pub const HANG: Self = Self::new("hang");
+    pub const IDLE_GPU: Self = Self::new("idle_gpu");
     pub const NAN_LOSS: Self = Self::new("nan_loss");
     pub const SLOW_GPU: Self = Self::new("slow_gpu");
     pub const WRONG_VALUES: Self = Self::new("wrong_values");

@@ -1,5 +1,6 @@
 //! Rows and columns, for a terminal, a pull request or a spreadsheet.
 
+use maud::{Markup, html};
 use serde_json::Value;
 use std::borrow::Cow;
 use trainmeter_model::text;
@@ -60,6 +61,26 @@ pub fn markdown(rows: &[GridRow]) -> String {
     let head = [line(&|column| markdown_text(&first[column].0)), line(&|_| "---".into())];
     let body = rows.iter().map(|row| line(&|column| markdown_text(row[column].1.as_deref().unwrap_or(""))));
     head.into_iter().chain(body).collect()
+}
+
+/// A column with nothing in it is left out. `link` gives a cell's address, from its row, its title and its text.
+pub fn html(rows: &[GridRow], link: impl Fn(usize, &str, &str) -> Option<String>) -> Markup {
+    let has_a_cell =
+        |column: &usize| rows.iter().any(|row| row[*column].1.as_ref().is_some_and(|cell| !cell.is_empty()));
+    let columns = Vec::from_iter((0..rows.first().map_or(0, Vec::len)).filter(has_a_cell));
+    html! {
+        div.wide { table.grid {
+            tr { @for &column in &columns { th { (rows[0][column].0) } } }
+            @for (index, row) in rows.iter().enumerate() {
+                tr {
+                    @for (title, cell) in columns.iter().map(|&column| &row[column]) {
+                        @let text = cell.as_deref().filter(|text| !text.is_empty()).unwrap_or("–");
+                        td.prose[text.len() > 48] { @if let Some(href) = cell.as_ref().and_then(|_| link(index, title, text)) { a href=(href) { (text) } } @else { (text) } }
+                    }
+                }
+            }
+        } }
+    }
 }
 
 /// A spreadsheet runs text that starts like a formula, quoted or not; an apostrophe stops it.

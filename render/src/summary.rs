@@ -138,6 +138,15 @@ pub fn findings(result: &RunResult) -> Vec<String> {
     result.findings.iter().map(line).collect()
 }
 
+/// What nccl-tests' rate is.
+pub fn of_a_sweep(entry: &Throughput) -> String {
+    match (entry.steady, entry.reported) {
+        (Some(_), Some(average)) => format!("the best of all sizes; their average is {}", number(average)),
+        (Some(_), None) => "the best of all sizes".into(),
+        (None, _) => "the average of all sizes".into(),
+    }
+}
+
 fn throughput(result: &RunResult) -> Vec<String> {
     let line = |(index, entry): (usize, &Throughput)| {
         let mut line = rate(entry)?;
@@ -154,6 +163,7 @@ fn throughput(result: &RunResult) -> Vec<String> {
             line += &format!(", from {}", entry.source);
         }
         match (entry.steady, entry.reported) {
+            _ if entry.is_of_a_sweep() => line += &format!(": {}", of_a_sweep(entry)),
             (Some(_), Some(reported)) => line += &format!("; the job reported {}", number(reported)),
             (None, _) => line += ", as the job reported it",
             _ => {}

@@ -23,7 +23,7 @@ pub fn mark(row: &TableRow) -> Option<&'static str> {
     row.is_best.then_some("best").or(row.is_tied.then_some("tied"))
 }
 
-fn cells(row: &TableRow) -> GridRow {
+pub fn cells(row: &TableRow) -> GridRow {
     let percent = |share: f64| format!("{:.1}%", 100.0 * share);
     let flag = if row.is_outlier { " OUTLIER" } else { "" };
     let energy = [

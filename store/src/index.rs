@@ -11,10 +11,11 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use std::io::{BufRead, BufReader, Cursor, Write};
+use trainmeter_analysis::fleet::summary_with_usage;
 use trainmeter_model::{RunSummary, Status};
 
 /// Raise it when a summary gains a field that old results have too. Lines of another version are made anew.
-const LINE_VERSION: u32 = 2;
+const LINE_VERSION: u32 = 3;
 const RUNS_HELD: usize = 1024;
 const READS_AT_ONCE: usize = 32;
 const BUFFER_BYTES: usize = 128 << 10;
@@ -41,6 +42,14 @@ struct Entry {
     parsed: IndexLine<Option<Box<RunSummary>>>,
 }
 
+/// What a reader needs. Less is faster in a large store.
+#[derive(Clone, Copy, Default)]
+pub struct Wanted<'a> {
+    /// Runs of other names may be left out.
+    pub name: Option<&'a str>,
+    pub usage: bool,
+}
+
 /// What a folder's result file says.
 pub enum Written {
     /// The run's summary, and whether its records may say more.
@@ -51,12 +60,15 @@ pub enum Written {
 }
 
 /// `name` is as JSON has it, with its key.
-fn parse(text: String, name: Option<&str>) -> Option<Entry> {
+fn parse(text: String, name: Option<&str>, wants_usage: bool) -> Option<Entry> {
     let parsed: IndexLine<_> = match text.split_once(r#","brief":{"#) {
         Some((opening, summary)) if name.is_some_and(|name| !summary.contains(name)) => {
             IndexLine { summary: Some(None), ..serde_json::from_str(&format!("{opening}}}")).ok()? }
         }
-        _ => serde_json::from_str(&text).ok()?,
+        _ => match text.rsplit_once(r#","usage":{"#).filter(|_| !wants_usage) {
+            Some((rest, _)) => serde_json::from_str(&format!("{rest}}}}}")).ok()?,
+            None => serde_json::from_str(&text).ok()?,
+        },
     };
     (parsed.version == LINE_VERSION).then_some(Entry { text, parsed })
 }
@@ -72,17 +84,17 @@ fn lines(file: Bytes) -> impl Iterator<Item = String> + Send {
 
 fn landmarks(file: Bytes) -> Vec<String> {
     let lines = lines(file).step_by(LANDMARKS_APART).skip(1);
-    let mut ids = Vec::from_iter(lines.filter_map(|text| Some(parse(text, None)?.parsed.id)));
+    let mut ids = Vec::from_iter(lines.filter_map(|text| Some(parse(text, None, false)?.parsed.id)));
     ids.sort();
     ids
 }
 
-fn entries(file: Bytes, name: Option<&str>) -> impl Stream<Item = Entry> + Send + use<> {
+fn entries(file: Bytes, Wanted { name, usage }: Wanted<'_>) -> impl Stream<Item = Entry> + Send + use<> {
     let name = name.map(|name| format!(r#""name":{}"#, serde_json::Value::from(name)));
     let parse_all = move |lines: Vec<String>| {
         let name = name.clone();
         tokio::task::spawn_blocking(move || {
-            Vec::from_iter(lines.into_iter().filter_map(|text| parse(text, name.as_deref())))
+            Vec::from_iter(lines.into_iter().filter_map(|text| parse(text, name.as_deref(), usage)))
         })
     };
     let parts = stream::iter(lines(file)).chunks(RUNS_HELD).map(parse_all).buffered(PARSERS);
@@ -93,18 +105,18 @@ async fn look_up(store: &Store, id: &str, is_open: bool) -> Written {
     match result_file::stored(store, id).await {
         Ok(Some(Stored::Ours(result))) => {
             let is_unsettled = is_open || result.status == Status::Running;
-            Written::Ours(Box::new(RunSummary { id: id.into(), ..RunSummary::of(&result) }), is_unsettled)
+            Written::Ours(Box::new(RunSummary { id: id.into(), ..summary_with_usage(&result) }), is_unsettled)
         }
         Ok(Some(Stored::Foreign)) if !is_open => Written::Foreign,
         other => Written::Unread(other.err()),
     }
 }
 
-/// Visits every folder of the store, in no order. With a `name`, it may leave out runs that have another.
+/// Visits every folder of the store, in no order.
 pub async fn read(
     store: &Store,
     is_writer: bool,
-    name: Option<&str>,
+    wanted: Wanted<'_>,
     mut visit: impl FnMut(&str, Written) -> Result<()> + Send,
 ) -> Result<()> {
     let file = store.get(layout::INDEX).await.ok().flatten().unwrap_or_default();
@@ -115,7 +127,7 @@ pub async fn read(
     let is_open = |id: &String| open.binary_search(id).is_ok();
     // By a folder's place: whether the index has a line for it that is still true.
     let (mut is_known, mut new_lines) = (vec![false; folders.len()], Vec::new());
-    let (mut known, mut has_stale_lines) = (std::pin::pin!(entries(file.clone(), name)), false);
+    let (mut known, mut has_stale_lines) = (std::pin::pin!(entries(file.clone(), wanted)), false);
     let mut accept = |place: usize, summary: Option<Option<Box<RunSummary>>>| match (
         std::mem::replace(&mut is_known[place], true),
         summary,
@@ -151,7 +163,7 @@ pub async fn read(
         (place, look_up(store, &folders[place], is_open(&folders[place])).await)
     };
     let mut found = stream::iter(unknown).map(look_up).buffered(READS_AT_ONCE);
-    while let Some((place, written)) = found.next().await {
+    while let Some((place, mut written)) = found.next().await {
         let beside = besides.next().unwrap_or_default();
         let settled = match &written {
             Written::Ours(summary, _) if summary.status != Status::Running => Some(Some(&**summary)),
@@ -167,6 +179,9 @@ pub async fn read(
                 summary,
             };
             new_lines.push((place, serde_json::to_string(&line)?));
+        }
+        if let Written::Ours(summary, _) = &mut written {
+            summary.usage.take_if(|_| !wanted.usage);
         }
         visit(&folders[place], written)?;
     }
@@ -188,7 +203,7 @@ async fn renewed(
 ) -> Result<Vec<u8>> {
     let (mut renewed, mut new_lines) = (zstd::Encoder::new(Vec::new(), 1)?, new_lines.into_iter().peekable());
     // No run has an empty name, so no summary is parsed.
-    let mut old = std::pin::pin!(entries(file, Some("")));
+    let mut old = std::pin::pin!(entries(file, Wanted { name: Some(""), usage: false }));
     while let Some(Entry { text, parsed }) = old.next().await {
         let Some(place) = place_of(&parsed.id) else {
             continue;
@@ -208,7 +223,7 @@ pub async fn each_ended(
     is_writer: bool,
     mut visit: impl FnMut(RunSummary) + Send,
 ) -> Result<()> {
-    read(store, is_writer, None, |_, written| {
+    read(store, is_writer, Wanted::default(), |_, written| {
         match written {
             Written::Ours(summary, _) if summary.status != Status::Running => visit(*summary),
             // One run that is closed to us or broken must not keep the others out.

@@ -17,6 +17,8 @@ pub struct NightlyGate<'a> {
     /// The earlier runs that can be held against each other, oldest first.
     history: Vec<&'a RunSummary>,
     accepted: Option<&'a RunSummary>,
+    /// The run and the rate that say which rates are alike.
+    pub(super) founder: Option<(&'a RunSummary, &'a Throughput)>,
     /// If the runs have a rate.
     speed: Option<Speed>,
 }
@@ -30,7 +32,7 @@ struct Speed {
 }
 
 /// The run's rate and its error, if it is of the same kind and the same work as `like`.
-fn rate_like(run: &RunSummary, (founder, like): (&RunSummary, &Throughput)) -> Option<(f64, f64)> {
+pub(super) fn rate_like(run: &RunSummary, (founder, like): (&RunSummary, &Throughput)) -> Option<(f64, f64)> {
     let own = entry(&run.throughput, &like.unit, &like.scope)?;
     let differs = |unit: &RateUnit| {
         let works = work_per_step(&run.throughput, unit).zip(work_per_step(&founder.throughput, unit));
@@ -40,8 +42,18 @@ fn rate_like(run: &RunSummary, (founder, like): (&RunSummary, &Throughput)) -> O
     measured(&[own]).filter(|_| is_alike)?.pop()
 }
 
-fn headline<'a>(run: &'a RunSummary, rules: &Rules) -> Option<&'a Throughput> {
-    run.throughput.iter().find(|entry| entry.rate() > Some(0.0) && rules.allows(&entry.unit))
+pub(super) fn founder<'a>(run: &'a RunSummary, rules: &Rules) -> Option<(&'a RunSummary, &'a Throughput)> {
+    Some((run, run.throughput.iter().find(|entry| entry.rate() > Some(0.0) && rules.allows(&entry.unit))?))
+}
+
+/// What the candidate's rate came to.
+pub(super) struct Night<'a> {
+    pub unit: String,
+    pub level: f64,
+    /// The first of the runs that the level rests on.
+    pub founder: &'a RunSummary,
+    pub verdict: Verdict,
+    pub first_slow: Option<&'a RunSummary>,
 }
 
 impl<'a> NightlyGate<'a> {
@@ -53,11 +65,11 @@ impl<'a> NightlyGate<'a> {
         let is_accepted = |run: &RunSummary| accepted.is_some_and(|accepted| accepted.id == run.id);
         let mut history = Vec::from_iter(earlier.iter().filter(|run| run.fits_a_baseline()));
         history.extend(is_accepted(candidate).then_some(candidate));
-        let has_rate = |run: &&'a RunSummary| Some((*run, headline(run, rules)?));
+        let has_rate = |run: &&'a RunSummary| founder(run, rules);
         let Some(founder) = accepted.map_or_else(|| history.iter().find_map(has_rate), |run| has_rate(&run))
         else {
             history.drain(..history.iter().position(|run| is_accepted(run)).unwrap_or(0));
-            return Some(Self { candidate, history, accepted, speed: None });
+            return Some(Self { candidate, history, accepted, founder: None, speed: None });
         };
         let rated = history.into_iter().filter_map(|run| Some((run, rate_like(run, founder)?.0)));
         let (history, rates): (Vec<_>, Vec<_>) = rated.unzip();
@@ -70,7 +82,18 @@ impl<'a> NightlyGate<'a> {
             let (unit, shown_unit) = (founder.1.unit.to_string(), founder.1.scoped_unit());
             Speed { unit, shown_unit, judged: rate_like(candidate, founder).map(judge), level }
         });
-        Some(Self { candidate, history, accepted, speed })
+        Some(Self { candidate, history, accepted, founder: Some(founder), speed })
+    }
+
+    pub(super) fn night(&self) -> Option<Night<'a>> {
+        let speed = self.speed.as_ref()?;
+        Some(Night {
+            unit: speed.shown_unit.clone(),
+            level: speed.level.rate,
+            founder: self.history[speed.level.members[0]],
+            verdict: speed.judged.as_ref()?.1.verdict,
+            first_slow: self.onset().map(|[_, first]| first),
+        })
     }
 
     /// The runs that the baseline rests on.

@@ -6,6 +6,7 @@ pub mod gate;
 mod level;
 mod metrics;
 mod origins;
+pub mod trend;
 
 pub(crate) use estimate::ASSUMED_SPREAD;
 use estimate::{Measured, geometric_mean};

@@ -3,11 +3,8 @@
 use super::rule::*;
 use trainmeter_model::Cost;
 
-pub const RULE: Rule = Rule {
-    kind: FindingKind::new("idle_gpu"),
-    next_step: "Start a process for each GPU, or ask for fewer.",
-    find,
-};
+pub const RULE: Rule =
+    Rule { kind: FindingKind::IDLE_GPU, next_step: "Start a process for each GPU, or ask for fewer.", find };
 
 fn find(facts: &Facts<'_>) -> Vec<Finding> {
     let Some((idle, usual_pct)) = facts.idle_gpus() else { return Vec::new() };

@@ -1,7 +1,7 @@
 //! A fabric on which nccl-tests got wrong sums.
 
 use super::rule::*;
-use crate::progress::collectives::SOURCE;
+use trainmeter_model::NCCL_TESTS;
 use trainmeter_proto::fact::Value;
 use trainmeter_proto::{Collective, FactKind};
 
@@ -13,7 +13,7 @@ pub const RULE: Rule = Rule {
 
 fn wrong_values(facts: &Facts<'_>) -> Option<Finding> {
     // The closing line counts wrong values too.
-    let closing = facts.log.facts.get(&(SOURCE.into(), FactKind::Metric, "out_of_bounds_values".into()));
+    let closing = facts.log.facts.get(&(NCCL_TESTS.into(), FactKind::Metric, "out_of_bounds_values".into()));
     let out_of_bounds = matches!(closing, Some(Value::Number(count)) if *count > 0.0);
     let is_wrong = |row: &&Collective| {
         [row.out_of_place, row.in_place].iter().flatten().any(|timing| timing.wrong > Some(0.0))
@@ -27,5 +27,5 @@ fn wrong_values(facts: &Facts<'_>) -> Option<Finding> {
         _ => format!(" for messages of {} bytes", sizes.join(", ")),
     };
     let message = format!("nccl-tests got wrong values{place}: the fabric corrupts data, whatever its speed");
-    Some(finding(SOURCE, message, json!({"sizes_bytes": sizes})))
+    Some(finding(NCCL_TESTS, message, json!({"sizes_bytes": sizes})))
 }

@@ -16,7 +16,7 @@ fn xids(gpu: &GpuFacts<'_>) -> Option<Finding> {
     (!codes.is_empty()).then(|| {
         gpu.finding(
             &format!("reported {}", Vec::from_iter(told).join("; ")),
-            json!({"xids": gpu.result.xids}),
+            json!({"xids": gpu.result.xids, "time": gpu.state.first_xid_s().and_then(trainmeter_model::text::timestamp)}),
         )
     })
 }

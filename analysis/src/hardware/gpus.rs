@@ -286,6 +286,10 @@ impl GpuState {
         self.xids.iter().filter(move |(at_s, ..)| span.contains(at_s)).filter_map(|(.., code)| *code)
     }
 
+    pub fn first_xid_s(&self) -> Option<f64> {
+        self.xids.iter().map(|(at_s, ..)| *at_s).reduce(f64::min)
+    }
+
     pub fn is_slice(&self) -> bool {
         self.described.mig_parent_uuid.is_some()
     }

@@ -107,6 +107,12 @@ impl History {
         self.latest = readings;
     }
 
+    /// Each stretch's middle, and the means of the first few of [`CHARTED`] in it.
+    pub fn means(&self) -> impl Iterator<Item = (f64, [Option<f64>; OF_EACH])> {
+        let all = self.buckets.iter().map(|(at_s, bucket)| (at_s, bucket.map(Mean::get)));
+        all.filter(|(_, means)| means.iter().any(Option::is_some))
+    }
+
     pub fn within(&self, span: (f64, f64)) -> AtWork {
         let mut total = <[Mean; OF_EACH]>::default();
         self.buckets.within(span).for_each(|bucket| total.merge(bucket));

@@ -3,8 +3,6 @@
 use trainmeter_model::{CollectiveResult, CollectiveTiming};
 use trainmeter_proto::Collective;
 
-pub const SOURCE: &str = "nccl_tests";
-
 /// The best out-of-place bus bandwidth, which unlike the average does not depend on the sweep.
 pub fn peak_gb_per_s(rows: &[Collective]) -> Option<f64> {
     let rates = rows.iter().filter_map(|row| Some(row.out_of_place?.bus_gb_per_s));

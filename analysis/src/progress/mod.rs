@@ -7,9 +7,10 @@
 //! leads the [`report`], if it passes the [`checks`].
 
 mod checks;
-pub mod collectives;
+mod collectives;
 mod counter;
 mod crash;
+mod curves;
 mod divergence;
 mod explain;
 mod goodput;
@@ -36,6 +37,7 @@ pub use statistics::median;
 use crate::attempt::Attempt;
 use crate::phases::{Phases, TakenFor};
 use counter::Trouble;
+use curves::Curves;
 use divergence::LossWatcher;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -111,6 +113,7 @@ pub struct Progress {
     /// How many steps have come, of all tracks.
     steps: u64,
     tracks: Vec<Track>,
+    curves: Curves,
     /// By attempt, source, origin and series.
     indexes: BTreeMap<(usize, String, String, String), usize>,
     pub facts: BTreeMap<(String, FactKind, String), Value>,
@@ -192,11 +195,26 @@ impl Progress {
         });
         self.steps += 1;
         self.tracks[position].last_arrival = self.steps;
+        let counter = self.tracks[position].curves_key.clone();
         self.tracks[position].push(step, arrived_s, &mut |row, at_s| {
+            self.curves.add_step(&counter, row, at_s);
             self.crashes.entry(index).and_modify(Crash::count_a_step);
             self.last_steps.insert(index, row.number);
             emit(row, at_s, attempt, sink);
         });
+    }
+
+    /// A metric that comes apart from any step, as the Trainer's do, is charted at the last one.
+    pub fn chart(&mut self, fact: &Fact, at_s: f64, attempt: usize) {
+        if let (FactKind::Metric, Some(Value::Number(value))) = (fact.kind(), &fact.value) {
+            self.curves.add(
+                &fact.source,
+                &fact.name,
+                *value,
+                Some(at_s),
+                self.last_steps.get(&attempt).copied(),
+            );
+        }
     }
 
     pub fn fact(&mut self, fact: Fact, attempt: usize) {
@@ -294,7 +312,11 @@ impl Progress {
     pub fn flush(&mut self, attempts: &[Attempt], sink: &mut RowSink<'_>) {
         for track in &mut self.tracks {
             let attempt = &attempts[track.attempt];
-            track.flush(&mut |row, at_s| emit(row, at_s, attempt, sink));
+            let counter = track.curves_key.clone();
+            track.flush(&mut |row, at_s| {
+                self.curves.add_step(&counter, row, at_s);
+                emit(row, at_s, attempt, sink);
+            });
             let mut rows =
                 self.phases.census.0.iter().filter(|row| matches!(row.taken_for, TakenFor::Counter(_)));
             track.is_announced_as_evaluation =

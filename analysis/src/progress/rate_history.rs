@@ -1,12 +1,13 @@
 //! How the speed went over the run, for its chart and for what recurs in it.
 
-use super::interval::Interval;
+use super::interval::{Interval, STEPS};
 use super::measurement::Measurement;
 use crate::buckets::{Buckets, Spread};
 use trainmeter_model::text::tidy;
 use trainmeter_model::{Mark, MarkKind, Series, Throughput};
 
 const MOST_MARKS: usize = 300;
+const STEPS_PLACED: usize = 512;
 /// The rate of the moment is that of the last so many seconds.
 const RECENT_S: f64 = 30.0;
 
@@ -15,6 +16,7 @@ pub struct RateHistory {
     /// Over seconds from the start if the steps can be placed in time, else over steps.
     pub rate: Option<Series>,
     pub marks: Vec<Mark>,
+    pub steps_at: Vec<Vec<[f64; 2]>>,
     pub recent_rate: Option<f64>,
     pub stalls: Vec<Stall>,
     /// From the first third of the steady window to the last, as a share.
@@ -44,6 +46,10 @@ pub fn of(
     let stalled = measurement.steady.iter().filter(|interval| interval.stall_s > 0.0);
     let mut rate_history = RateHistory {
         marks: marks(measurement, &span),
+        steps_at: match started_s.is_some() && summary.is_some_and(|summary| summary.slot == STEPS) {
+            true => steps_at(measurement, &span),
+            false => Vec::new(),
+        },
         stalls: stalled
             .map(|interval| Stall {
                 step: interval.to_count,
@@ -91,6 +97,21 @@ pub fn of(
     }
     rate_history.recent_rate = Some(tidy(scale * work / seconds)).filter(|rate| rate.is_finite());
     rate_history
+}
+
+fn steps_at(
+    measurement: &Measurement<'_>,
+    span: &impl Fn(&Interval) -> Option<(f64, f64)>,
+) -> Vec<Vec<[f64; 2]>> {
+    let count: usize = measurement.segments.iter().map(|segment| segment.intervals.len()).sum();
+    let place = |at_s: f64, step: i64| [tidy(at_s), step as f64];
+    let of_each = measurement.segments.iter().take(STEPS_PLACED).map(|segment| {
+        let first = &segment.intervals[0];
+        let ends = segment.intervals.chunks(count.div_ceil(STEPS_PLACED)).filter_map(<[_]>::last);
+        let ends = ends.filter_map(|interval| Some(place(span(interval)?.1, interval.to_count)));
+        span(first).map(|(from_s, _)| place(from_s, first.from_count)).into_iter().chain(ends).collect()
+    });
+    of_each.collect()
 }
 
 fn marks(measurement: &Measurement<'_>, span: &impl Fn(&Interval) -> Option<(f64, f64)>) -> Vec<Mark> {

@@ -135,6 +135,15 @@ impl Progress {
         ProgressSummary { sources, ..report }
     }
 
+    /// The metrics of the sources that count, and whether some are left out.
+    pub fn metric_series(&self, report: &ProgressSummary<'_>, started_s: Option<f64>) -> (Vec<Series>, bool) {
+        let counters = report.sources.iter().flat_map(|source| {
+            let tracks = source.measurement.iter().flat_map(|measurement| &measurement.tracks);
+            tracks.map(|track| &*track.curves_key).chain([source.name])
+        });
+        self.curves.series(counters.chain(["hf_trainer"]), started_s)
+    }
+
     /// Any rank of any source may show a NaN. An attempt that was replaced no longer counts.
     fn divergence(&self, attempts: &[Attempt]) -> Option<Divergence> {
         let latest = BTreeSet::from_iter(

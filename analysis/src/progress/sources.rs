@@ -6,7 +6,7 @@ use super::rates::{self, Rates, Shape};
 use super::{Declarations, Progress, collectives};
 use crate::attempt::Attempt;
 use trainmeter_model::text::tidy;
-use trainmeter_model::{INSIDE, RateScope, RateUnit, Throughput};
+use trainmeter_model::{INSIDE, NCCL_TESTS, RateScope, RateUnit, Throughput};
 use trainmeter_proto::{FactKind, Scope, Unit};
 
 /// Best first: what the job reports itself, then lines that time whole steps, then progress bars.
@@ -164,7 +164,7 @@ impl Progress {
             let peak = collectives::peak_gb_per_s(&self.collectives).filter(|_| slot.0 == Unit::GbPerS);
             let steady = estimate
                 .map(|(name, estimate)| (name, estimate.rate))
-                .or(peak.map(|peak| (collectives::SOURCE, peak)));
+                .or(peak.map(|peak| (NCCL_TESTS, peak)));
             let reported_by =
                 |name: &str| Some((name.to_owned(), *self.reported.get(&(name.to_owned(), slot.0, slot.1))?));
             let names =

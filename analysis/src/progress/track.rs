@@ -10,6 +10,7 @@ use crate::attempt::Attempt;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 use trainmeter_proto::Scope;
 use trainmeter_proto::metrics::has_room_for;
 use trainmeter_proto::{Averaging, Step, Unit};
@@ -30,6 +31,8 @@ pub struct Track {
     pub source: String,
     pub series: String,
     pub attempt: usize,
+    /// Under which its metrics are charted. Unlike `source`, it never changes.
+    pub curves_key: Arc<str>,
     /// It turned out to be an evaluation.
     pub is_evaluation: bool,
     /// Each of its passes began right after the job said that it would evaluate.
@@ -108,6 +111,7 @@ impl Track {
             source: step.source.clone(),
             series: step.series.clone(),
             attempt: index,
+            curves_key: format!("{} {}", step.source, step.series).into(),
             is_evaluation: false,
             is_announced_as_evaluation: false,
             last_arrival: 0,

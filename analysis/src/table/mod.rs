@@ -1,7 +1,10 @@
 //! Runs side by side, with a row for each setting. `table`, `sweep` and `submit` all end with one.
 
+mod of_runs;
 mod ranking;
 mod scaling;
+
+pub use of_runs::{keep_latest_of_each_case, of_runs};
 
 use indexmap::IndexMap;
 use serde::Serialize;

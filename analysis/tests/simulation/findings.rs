@@ -2,7 +2,7 @@
 
 use crate::cluster::{Fault, Job, uuid};
 use crate::runs;
-use trainmeter_model::Member;
+use trainmeter_model::{Member, Series};
 use trainmeter_render::report;
 
 /// Each with its finding's kind, and whether that must name the GPU.
@@ -101,6 +101,16 @@ fn a_report_is_small_and_its_one_bad_gpu_stands_out() {
     run.details.marks = Vec::from_iter(run.details.marks.iter().cycle().take(300).cloned());
     run.details.setup.extend((0..200).map(|index| (format!("NCCL_{index}"), [long.clone()].into())));
     run.details.outputs = vec![(Member::new("worker", 0), long.repeat(2)); 3];
+    let wide = |title: &str, count: u32| Series {
+        title: title.into(),
+        points: (0..count)
+            .map(|index| [14_285.71 + f64::from(index), 1.2345e-5, 23_456.7 * f64::from(index % 2), 34_567.8])
+            .collect(),
+    };
+    run.details.rate = Some(wide("rate", 512));
+    run.details.gpu_series = vec![wide("gpu", 512); 6];
+    (run.details.metric_series, run.details.host_series) =
+        (vec![wide(&long, 256); 24], vec![wide("host", 256); 6]);
     let bytes = report::render(&run.result, &run.details).len();
     assert!(bytes < 2_000_000, "{bytes}");
 }

@@ -1,6 +1,6 @@
 //! Finds the runs that the nightly gate is asked of.
 
-use super::{RunReader, comparison};
+use super::{RunReader, Wanted, comparison};
 use crate::access::{Caller, Refusal};
 use anyhow::Context;
 use anyhow::{Result, ensure};
@@ -46,8 +46,14 @@ fn says_where_it_ran(condition: &Condition, runs: &[RunSummary]) -> bool {
 impl RunSeries {
     /// The name, the labels, the node, the GPU and the user choose the newest run. Other filters narrow only the runs before it, since
     /// they could otherwise hide tonight's failure.
-    pub async fn of(reader: &dyn RunReader, name: &str, query: RunQuery) -> Result<Self> {
-        let Catalog { mut runs, mut unreadable, foreign } = reader.list_named(Some(name)).await?;
+    pub async fn of(
+        reader: &dyn RunReader,
+        name: &str,
+        query: RunQuery,
+        caller: &Caller,
+    ) -> Result<Self, Refusal> {
+        let Catalog { mut runs, mut unreadable, foreign } =
+            reader.list_wanted(Wanted { name: Some(name), usage: false }).await?;
         // Damage can make a result of ours look like somebody else's. Its records then tell.
         for id in foreign {
             match reader.look_up(&id).await {
@@ -62,6 +68,8 @@ impl RunSeries {
         history.retain(|run| !present.contains(&run.id));
         let removed = history.iter().map(|run| run.id.clone()).collect();
         runs.extend(history);
+        let all = Catalog { runs, unreadable, ..Catalog::default() };
+        let Catalog { mut runs, unreadable, .. } = super::only_theirs(all, reader, caller).await;
         super::check(&query, &runs)?;
         let of_the_place =
             query.conditions.iter().filter(|one| says_where_it_ran(one, &runs)).cloned().collect();

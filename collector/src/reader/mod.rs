@@ -2,6 +2,7 @@
 
 mod comparison;
 mod download;
+pub mod fleet;
 mod gate;
 mod remote;
 mod selection;
@@ -16,12 +17,15 @@ pub use selection::{RunName, Selection, check, resolve};
 use crate::access::{Caller, Refusal};
 use anyhow::{Context, Result};
 use bytes::Bytes;
-use futures::stream::BoxStream;
+use futures::stream::{self, BoxStream, StreamExt};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
-use trainmeter_model::{Details, OutputText, RunOutput, RunQuery, RunResult, RunSummary, Since, Status};
+use trainmeter_model::{
+    AttemptOutput, Details, OutputText, RunOutput, RunQuery, RunResult, RunSummary, Status,
+};
 use trainmeter_store::catalog::Catalog;
+pub use trainmeter_store::index::Wanted;
 
 /// All that a report is made from.
 #[derive(Serialize, Deserialize)]
@@ -52,11 +56,10 @@ pub struct FileStream {
 /// `None` means that there is no such run or file.
 #[tonic::async_trait]
 pub trait RunReader: std::fmt::Display + Send + Sync {
-    async fn list(&self) -> Result<Catalog>;
+    async fn list_wanted(&self, wanted: Wanted<'_>) -> Result<Catalog>;
 
-    /// Like `list`, but it may leave out runs of other names, which is faster in a large store.
-    async fn list_named(&self, _name: Option<&str>) -> Result<Catalog> {
-        self.list().await
+    async fn list(&self) -> Result<Catalog> {
+        self.list_wanted(Wanted::default()).await
     }
 
     /// The runs of a name that have been pruned or moved away, by its [`series_key`](trainmeter_store::history::series_key).
@@ -86,12 +89,10 @@ pub trait RunReader: std::fmt::Display + Send + Sync {
 
     /// Those of `runs` that the query means, in the same order. Every command and route filters here.
     async fn select(&self, runs: &[RunSummary], query: &RunQuery) -> Result<Vec<RunSummary>> {
-        let most_age = query.since.map(|since| match since {
-            Since::Ago(age) => age,
-            Since::UnixS(at_s) => {
-                Duration::try_from_secs_f64(trainmeter_store::now_unix_s() - at_s).unwrap_or_default()
-            }
-        });
+        let now_s = trainmeter_store::now_unix_s();
+        let most_age = query
+            .since
+            .map(|since| Duration::try_from_secs_f64(now_s - since.unix_s(now_s)).unwrap_or_default());
         let mut selected = Vec::new();
         for run in runs.iter().filter(|run| query.matches(run)) {
             let is_chosen = match (run.status, query.older_than, most_age) {
@@ -121,6 +122,15 @@ pub trait RunReader: std::fmt::Display + Send + Sync {
         from: u64,
     ) -> Result<Option<OutputText>>;
 
+    /// All that each attempt has printed, one at a time.
+    async fn outputs<'a>(&'a self, id: &'a str) -> Result<BoxStream<'a, Result<(AttemptOutput, String)>>> {
+        let read = move |about: AttemptOutput| async move {
+            let text = self.output_text(id, about.member.as_str(), about.attempt, 0).await?;
+            Ok((about, text.unwrap_or_default().text))
+        };
+        Ok(stream::iter(self.output(id).await?.unwrap_or_default().attempts).then(read).boxed())
+    }
+
     async fn files(&self, id: &str) -> Result<Option<Vec<Listed>>>;
 
     async fn file(&self, id: &str, path: &str) -> Result<Option<FileStream>>;
@@ -143,7 +153,11 @@ pub trait RunReader: std::fmt::Display + Send + Sync {
 
 /// The runs that the caller may read.
 pub async fn visible(reader: &dyn RunReader, caller: &Caller) -> Result<Catalog> {
-    let Catalog { mut runs, unreadable, .. } = reader.list().await?;
+    Ok(only_theirs(reader.list().await?, reader, caller).await)
+}
+
+pub async fn only_theirs(all: Catalog, reader: &dyn RunReader, caller: &Caller) -> Catalog {
+    let Catalog { mut runs, unreadable, .. } = all;
     runs.retain(|run| caller.may_use(run.namespace.as_deref()));
     let mut catalog = Catalog { runs, ..Catalog::default() };
     for (id, error) in unreadable {
@@ -151,7 +165,7 @@ pub async fn visible(reader: &dyn RunReader, caller: &Caller) -> Result<Catalog>
             catalog.unreadable.push((id, error));
         }
     }
-    Ok(catalog)
+    catalog
 }
 
 pub fn no_run(reader: &(impl RunReader + ?Sized), id: &str) -> String {

@@ -1,6 +1,6 @@
 //! The runs behind another collector's HTTP API.
 
-use super::{Contents, FileStream, Listed, RunReader, View, no_run};
+use super::{Contents, FileStream, Listed, RunReader, View, Wanted, no_run};
 use crate::access::{Caller, Refusal, TOKEN_HEADER};
 use anyhow::{Context, Result, bail, ensure};
 use axum::http::{Method, Request, StatusCode};
@@ -136,11 +136,11 @@ impl Remote {
 
 #[tonic::async_trait]
 impl RunReader for Remote {
-    async fn list(&self) -> Result<Catalog> {
-        let Contents { runs, unreadable } = self
-            .json("catalog")
-            .await?
-            .with_context(|| format!("{self} has no runs to list; is it the --http address?"))?;
+    async fn list_wanted(&self, wanted: Wanted<'_>) -> Result<Catalog> {
+        let Contents { runs, unreadable } =
+            self.json(if wanted.usage { "catalog/usage" } else { "catalog" }).await?.with_context(|| {
+                format!("{self} has no runs to list; is it the --http address, and of this version?")
+            })?;
         let unreadable =
             unreadable.into_iter().map(|(id, reason)| (id, anyhow::Error::msg(reason))).collect();
         Ok(Catalog { runs, unreadable, ..Catalog::default() })

@@ -4,15 +4,16 @@ use super::{FileStream, Listed, RunReader, View};
 use crate::access::{self, Caller, Refusal};
 use crate::ingest::Collector;
 use anyhow::Result;
-use futures::{StreamExt, stream};
+use futures::stream::{self, BoxStream, StreamExt};
 use std::sync::Arc;
 use std::time::Duration;
 use trainmeter_analysis::Run;
-use trainmeter_model::{Details, Lease, OutputText, RunOutput, RunResult, RunSummary, Status};
+use trainmeter_analysis::fleet::summary_with_usage;
+use trainmeter_model::{AttemptOutput, Details, Lease, OutputText, RunOutput, RunResult, RunSummary, Status};
 use trainmeter_store::backend::layout;
 use trainmeter_store::catalog::{self, Catalog};
 use trainmeter_store::folder::RunFolder;
-use trainmeter_store::index::{self, Written};
+use trainmeter_store::index::{self, Wanted, Written};
 use trainmeter_store::result_file::{self, Stored};
 use trainmeter_store::{archive, derive, now_unix_s};
 
@@ -112,13 +113,9 @@ impl Collector {
 
 #[tonic::async_trait]
 impl RunReader for Collector {
-    async fn list(&self) -> Result<Catalog> {
-        self.list_named(None).await
-    }
-
-    async fn list_named(&self, name: Option<&str>) -> Result<Catalog> {
+    async fn list_wanted(&self, wanted: Wanted<'_>) -> Result<Catalog> {
         let (mut catalog, mut runs, mut unsettled) = (Catalog::default(), Vec::new(), Vec::new());
-        index::read(&self.store, false, name, |id, written| {
+        index::read(&self.store, false, wanted, |id, written| {
             match written {
                 Written::Ours(summary, false) => runs.push(*summary),
                 Written::Foreign => catalog.foreign.push(id.into()),
@@ -131,7 +128,11 @@ impl RunReader for Collector {
         let mut found = stream::iter(unsettled).map(settle).buffered(READS_AT_ONCE);
         while let Some((found, id)) = found.next().await {
             match found {
-                Ok(result) => runs.extend(result.map(|result| RunSummary::of(&result))),
+                Ok(result) => runs.extend(result.as_ref().map(if wanted.usage {
+                    summary_with_usage
+                } else {
+                    RunSummary::of
+                })),
                 Err(error) => catalog.unreadable.push((id, error)),
             }
         }
@@ -206,6 +207,15 @@ impl RunReader for Collector {
                 .find(|one| (one.about.member.as_str(), one.about.attempt) == (member, attempt))?;
             Some(output.text(from, run.result.status == Status::Running))
         }))
+    }
+
+    async fn outputs<'a>(&'a self, id: &'a str) -> Result<BoxStream<'a, Result<(AttemptOutput, String)>>> {
+        let Some(run) = self.folded(id).await? else { return Ok(stream::empty().boxed()) };
+        let is_running = run.result.status == Status::Running;
+        let read = stream::iter(0..run.outputs.len()).map(move |index| {
+            Ok((run.outputs[index].about.clone(), run.outputs[index].text(0, is_running).text))
+        });
+        Ok(read.boxed())
     }
 
     async fn files(&self, id: &str) -> Result<Option<Vec<Listed>>> {

@@ -2,20 +2,31 @@
 
 use super::{ListForm, WebApp};
 use crate::access::{Caller, Refusal};
-use crate::reader::{self, ComparisonRequest, Contents, View};
+use crate::reader::{self, ComparisonRequest, Contents, View, Wanted};
 use axum::body::{Body, Bytes};
 use axum::extract::{Path, Query, State};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
-use trainmeter_analysis::compare::{DEFAULT_TOLERANCE, Rules};
+use trainmeter_analysis::compare::{self, DEFAULT_TOLERANCE, Rules};
 use trainmeter_model::text::pretty_json;
-use trainmeter_model::{RunSummary, check_key, sort_runs};
+use trainmeter_model::{check_key, sort_runs};
+use trainmeter_store::catalog::Catalog;
 
-type Answer = Result<Response, Refusal>;
+pub(super) type Answer = Result<Response, Refusal>;
 
-fn json(value: &impl serde::Serialize) -> Response {
+pub(super) fn json(value: &impl serde::Serialize) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], pretty_json(value)).into_response()
+}
+
+pub(super) fn download(name: &str, content_type: &str, content: impl IntoResponse) -> Response {
+    let name =
+        name.replace(|character: char| !character.is_ascii_alphanumeric() && !"._".contains(character), "-");
+    let headers = [
+        (header::CONTENT_TYPE, content_type.into()),
+        (header::CONTENT_DISPOSITION, format!("attachment; filename=\"{name}\"")),
+    ];
+    (headers, content).into_response()
 }
 
 fn found<T>(id: &str, answer: Option<T>) -> Result<T, Refusal> {
@@ -31,16 +42,16 @@ impl IntoResponse for Refusal {
 }
 
 impl WebApp {
-    pub(super) async fn runs(&self, filter: &ListForm, caller: &Caller) -> Result<Vec<RunSummary>, Refusal> {
+    pub(super) async fn runs(&self, filter: &ListForm, caller: &Caller) -> Result<Catalog, Refusal> {
         let query = filter.query().map_err(Refusal::Invalid)?;
-        let (all, order) = (reader::visible(&*self.reader, caller).await?.runs, filter.get("sort"));
-        reader::check(&query, &all)?;
+        let (all, order) = (reader::visible(&*self.reader, caller).await?, filter.get("sort"));
+        reader::check(&query, &all.runs)?;
         if !order.is_empty() {
-            check_key(order.trim_start_matches('-'), &all).map_err(Refusal::Invalid)?;
+            check_key(order.trim_start_matches('-'), &all.runs).map_err(Refusal::Invalid)?;
         }
-        let mut runs = self.reader.select(&all, &query).await?;
+        let mut runs = self.reader.select(&all.runs, &query).await?;
         sort_runs(&mut runs, order);
-        Ok(runs)
+        Ok(Catalog { runs, ..all })
     }
 
     pub(super) async fn view(&self, id: &str, caller: &Caller) -> Result<View, Refusal> {
@@ -50,13 +61,21 @@ impl WebApp {
 }
 
 pub async fn list(State(site): State<WebApp>, caller: Caller, Query(filter): Query<ListForm>) -> Answer {
-    Ok(json(&site.runs(&filter, &caller).await?))
+    Ok(json(&site.runs(&filter, &caller).await?.runs))
+}
+
+async fn contents(site: &WebApp, wanted: Wanted<'_>, caller: &Caller) -> Answer {
+    let found = reader::only_theirs(site.reader.list_wanted(wanted).await?, &*site.reader, caller).await;
+    let unreadable = found.unreadable.into_iter().map(|(id, error)| (id, format!("{error:#}"))).collect();
+    Ok(json(&Contents { runs: found.runs, unreadable }))
 }
 
 pub async fn catalog(State(site): State<WebApp>, caller: Caller) -> Answer {
-    let found = reader::visible(&*site.reader, &caller).await?;
-    let unreadable = found.unreadable.into_iter().map(|(id, error)| (id, format!("{error:#}"))).collect();
-    Ok(json(&Contents { runs: found.runs, unreadable }))
+    contents(&site, Wanted::default(), &caller).await
+}
+
+pub async fn catalog_with_usage(State(site): State<WebApp>, caller: Caller) -> Answer {
+    contents(&site, Wanted { name: None, usage: true }, &caller).await
 }
 
 pub async fn history(State(site): State<WebApp>, caller: Caller, Path(key): Path<String>) -> Answer {
@@ -107,12 +126,12 @@ pub async fn file(
         .file(&id, &path)
         .await?
         .ok_or_else(|| Refusal::NotFound(format!("{id} has no file {path}")))?;
-    let headers = [
-        (header::CONTENT_TYPE, "application/octet-stream".into()),
-        (header::CONTENT_DISPOSITION, "attachment".into()),
-        (header::CONTENT_LENGTH, file.size_bytes.to_string()),
-    ];
-    Ok((headers, Body::from_stream(file.pieces)).into_response())
+    let length = [(header::CONTENT_LENGTH, file.size_bytes.to_string())];
+    Ok(download(
+        &format!("{id}-{path}"),
+        "application/octet-stream",
+        (length, Body::from_stream(file.pieces)),
+    ))
 }
 
 pub async fn attach(
@@ -130,29 +149,32 @@ pub async fn attach(
 pub struct ComparisonForm {
     pub baseline: String,
     pub candidate: String,
-    /// In percent.
     pub tolerance: String,
     pub unit: String,
 }
 
+/// A tolerance is read as the commands read theirs.
+pub(super) fn rules(tolerance: &str, unit: &str) -> Result<Rules, Refusal> {
+    let tolerance = match tolerance.trim() {
+        "" => DEFAULT_TOLERANCE,
+        text => {
+            compare::tolerance(text).map_err(|reason| Refusal::Invalid(format!("tolerance: {reason}")))?
+        }
+    };
+    Ok(Rules { tolerance, unit: Some(unit.into()).filter(|_| !unit.is_empty()), ..Rules::default() })
+}
+
 impl ComparisonForm {
     pub fn question(&self) -> Result<ComparisonRequest, Refusal> {
-        let read = || {
-            let tolerance = match self.tolerance.trim().trim_end_matches('%') {
-                "" => DEFAULT_TOLERANCE,
-                percent => trainmeter_analysis::compare::tolerance(&format!("{percent}%"))?,
-            };
-            let rules = Rules {
-                tolerance,
-                unit: Some(self.unit.clone()).filter(|unit| !unit.is_empty()),
-                ..Rules::default()
-            };
-            let side = |name: &str, text: &str| text.parse().map_err(|reason| format!("{name}: {reason}"));
-            let (baseline, candidate) =
-                (side("baseline", &self.baseline)?, side("candidate", &self.candidate)?);
-            Ok(ComparisonRequest { baseline: Some(baseline), candidate, rules })
+        let side = |name: &str, text: &str| {
+            text.parse().map_err(|reason| Refusal::Invalid(format!("{name}: {reason}")))
         };
-        read().map_err(Refusal::Invalid)
+        let (baseline, candidate) = (side("baseline", &self.baseline)?, side("candidate", &self.candidate)?);
+        Ok(ComparisonRequest {
+            baseline: Some(baseline),
+            candidate,
+            rules: rules(&self.tolerance, &self.unit)?,
+        })
     }
 }
 

@@ -8,6 +8,15 @@ use trainmeter_model::{RunQuery, key_value, status};
 #[serde(transparent)]
 pub struct ListForm(pub Vec<(String, String)>);
 
+/// A value may have commas too, as `gpus=0,1` has.
+fn terms_in(text: &str) -> Vec<&str> {
+    if text.split_terminator(',').all(RunQuery::is_term) {
+        text.split_terminator(',').collect()
+    } else {
+        vec![text]
+    }
+}
+
 impl ListForm {
     pub fn get(&self, name: &str) -> &str {
         self.0.iter().rfind(|(own, _)| own == name).map_or("", |(_, value)| value)
@@ -17,6 +26,17 @@ impl ListForm {
     pub fn without<'a>(&'a self, names: &'a [&str]) -> impl Iterator<Item = (&'a str, &'a str)> {
         let all = self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         all.filter(|(name, value)| !value.is_empty() && !names.contains(name))
+    }
+
+    /// The filters among them, where these others are a route's own.
+    pub fn except(&self, names: &[&str]) -> Self {
+        Self(self.without(names).map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
+    /// The values of a parameter that may be repeated, or have commas between them.
+    pub fn list(&self, name: &str) -> Vec<String> {
+        let parts = self.0.iter().filter(|(own, _)| own == name).flat_map(|(_, value)| value.split(','));
+        parts.map(str::trim).filter(|part| !part.is_empty()).map(Into::into).collect()
     }
 
     pub fn query(&self) -> Result<RunQuery, String> {
@@ -32,19 +52,16 @@ impl ListForm {
                     parts.try_for_each(|part| query.add_term(&format!("run.{name}={part}")))?
                 }
                 "status" => query.statuses.extend(parts.map(status).collect::<Result<Vec<_>, _>>()?),
-                "label" => query.labels.extend(parts.map(key_value).collect::<Result<Vec<_>, _>>()?),
-                "where" => parts.try_for_each(|term| query.add_term(term.trim()))?,
+                "label" => {
+                    query
+                        .labels
+                        .extend(terms_in(value).into_iter().map(key_value).collect::<Result<Vec<_>, _>>()?)
+                }
+                "where" => terms_in(value).into_iter().try_for_each(|term| query.add_term(term.trim()))?,
                 "q" => {
                     let (terms, words): (Vec<_>, Vec<_>) =
                         value.split_whitespace().partition(|word| RunQuery::is_term(word));
-                    terms
-                        .iter()
-                        // A label's value may have commas, as `gpus=0,1` has.
-                        .flat_map(|terms| match terms.split_terminator(',').all(RunQuery::is_term) {
-                            true => terms.split_terminator(',').collect(),
-                            false => vec![*terms],
-                        })
-                        .try_for_each(|term| query.add_term(term))?;
+                    terms.into_iter().flat_map(terms_in).try_for_each(|term| query.add_term(term))?;
                     query.words.extend(words.into_iter().map(Into::into));
                 }
                 _ => {

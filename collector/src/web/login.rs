@@ -41,7 +41,7 @@ impl FromRequestParts<WebApp> for Visitor {
                 let next = request.uri.path_and_query().map_or("/", |path| path.as_str());
                 Err((StatusCode::UNAUTHORIZED, page(next, None)).into_response())
             }
-            Err(refusal) => Err(pages::refused(site, &refusal)),
+            Err(refusal) => Err(pages::refused(site, refusal)),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod api;
 mod filter;
+mod fleet;
 mod login;
 mod metrics;
 mod pages;
@@ -46,17 +47,15 @@ impl WebApp {
     }
 
     fn router(self) -> Router {
-        let script = ([(header::CONTENT_TYPE, "text/javascript")], include_str!("live.js"));
-        let mut routes = Router::new()
-            .route("/", get(pages::runs))
-            .route("/runs/{id}", get(pages::run))
-            .route("/trend", get(pages::trend))
-            .route("/compare", get(pages::comparison))
+        let mut routes = pages::routes()
             .route("/login", get(login::form).post(login::log_in))
             .route("/logout", post(login::log_out))
-            .route("/live.js", get(script))
             .route("/api/v1/runs", get(api::list))
             .route("/api/v1/catalog", get(api::catalog))
+            .route("/api/v1/catalog/usage", get(api::catalog_with_usage))
+            .route("/api/v1/usage", get(fleet::usage))
+            .route("/api/v1/nodes", get(fleet::nodes))
+            .route("/api/v1/nodes/{name}", get(fleet::node))
             .route("/api/v1/runs/{id}", get(api::show))
             .route("/api/v1/runs/{id}/report", get(api::view))
             .route("/api/v1/runs/{id}/output", get(api::output))

@@ -107,7 +107,12 @@ async fn follow(
             submission.report_crashes(job, &pods, created_objects).await;
             has_failed = matches!(state, JobState::Failed(_));
             let mut runs = Vec::new();
-            for run in results.list_named(Some(&job.tag)).await?.runs.iter().filter(|run| run.name == job.tag)
+            for run in results
+                .list_wanted(trainmeter_collector::reader::Wanted { name: Some(&job.tag), usage: false })
+                .await?
+                .runs
+                .iter()
+                .filter(|run| run.name == job.tag)
             {
                 runs.extend(results.look_up(&run.id).await?);
             }

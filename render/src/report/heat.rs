@@ -104,7 +104,7 @@ pub fn maps(result: &RunResult, details: &Details) -> Markup {
                                 div {
                                     @for gpu in node.gpus.clone() {
                                         @let shade = deviation(gpu, series).map_or("none".into(), |deviation| format!("s{}", (deviation * SHADES).trunc() as i32));
-                                        i class=(shade) title={ (cut(node.name, 24).replace(['"', '&', '<', '>'], "?")) " GPU " (index(node, gpu)) ": " (value(gpu, series).map_or("no reading".into(), number)) } {}
+                                        i class=(shade) data-pick=[details.gpu_traces.iter().any(|trace| trace.index == gpu).then(|| format!("gpu-{gpu}"))] title={ (cut(node.name, 24).replace(['"', '&', '<', '>'], "?")) " GPU " (index(node, gpu)) ": " (value(gpu, series).map_or("no reading".into(), number)) } {}
                                     }
                                 }
                             }

@@ -1,6 +1,8 @@
 //! The parts of a step, a map of the ranks over the steps, and their stacks.
 
 use super::cut;
+use crate::charts::Timeline;
+use crate::charts::of_run::RunCharts;
 use crate::stacks;
 use maud::{Markup, html};
 use trainmeter_model::text::{number, plural};
@@ -11,7 +13,8 @@ const FULL_SCALE: f32 = 0.2;
 const SHADES: f32 = 4.0;
 const MOST_STACKS: usize = 8;
 
-pub fn times(result: &RunResult, details: &Details) -> Markup {
+pub fn times(run: &RunCharts<'_>, timeline: &Timeline) -> Markup {
+    let RunCharts { result, details } = run;
     let note = result.missing.get(INSIDE);
     html! {
         @if result.breakdown.is_some() || note.is_some() {
@@ -22,6 +25,7 @@ pub fn times(result: &RunResult, details: &Details) -> Markup {
                     p.hint { "A step, as the mean of " (plural(result.ranks.len(), "rank")) }
                     table.pairs { @for (name, seconds) in parts.named() { tr { th { (name) } td { (number(seconds * 1e3)) " ms" } } } }
                 }
+                @if let Some(chart) = run.ranks() { (chart.render(timeline)) }
                 @if let Some(rank_map) = &details.rank_map { (map(rank_map, result)) }
             }
         }
@@ -66,6 +70,7 @@ pub fn stacks(result: &RunResult, details: &Details) -> Markup {
                 @for (index, group) in found.groups.iter().take(MOST_STACKS).enumerate() {
                     details id={ "stack-" (index) } open[index == 0] { summary { (cut(&stacks::heading(group), 200)) } pre { (cut(&stacks::lines(group).join("\n"), 8000)) } }
                 }
+                (super::left_out(found.groups.len(), MOST_STACKS, "trainmeter stacks"))
             }
         }
     }

@@ -1,0 +1,75 @@
+//! When a run held how many GPUs.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use trainmeter_model::{AttemptResult, GapKind, Holding, RunResult, unix_ms};
+
+/// Changes that are closer than this are one, so that a thousand nodes' starts are not a thousand holdings.
+const GRAIN_SHARE: f64 = 1e-3;
+
+fn unix_s(timestamp: &Option<String>) -> Option<f64> {
+    Some(unix_ms(timestamp.as_ref()?)? as f64 / 1e3)
+}
+
+pub fn started_unix_s(result: &RunResult) -> Option<f64> {
+    result.started_unix_ms.map(|ms| ms as f64 / 1e3).or(unix_s(&result.started_at))
+}
+
+fn span(attempt: &AttemptResult, result: &RunResult) -> Option<[f64; 2]> {
+    let started_s = started_unix_s(result)?;
+    if let Some(span_s) = attempt.span_s {
+        return Some(span_s.map(|since_s| started_s + since_s));
+    }
+    // A result of an earlier release has whole seconds, and tells of an agent that died by a gap.
+    let silence = result.completeness.gaps.iter().find(|gap| {
+        (&gap.member, &gap.kind) == (&attempt.member, &GapKind::Records)
+            && gap.reason.contains("silent")
+            && gap.from >= attempt.started_at
+    });
+    let ended_at = attempt.ended_at.clone().or_else(|| silence?.from.clone());
+    let from_s =
+        if attempt.started_at == result.started_at { started_s } else { unix_s(&attempt.started_at)? };
+    let to_s = unix_s(&ended_at).filter(|_| ended_at != result.ended_at);
+    Some([from_s, to_s.or(result.duration_s.map(|seconds| started_s + seconds))?])
+}
+
+pub fn of(result: &RunResult) -> Vec<Holding> {
+    // For each node: how many GPUs it has, and how many its live attempts see. Several may see the same.
+    let mut nodes = BTreeMap::<&str, (i64, i64)>::new();
+    result.gpus.iter().for_each(|gpu| nodes.entry(&gpu.node).or_default().0 += 1);
+    let mut changes = Vec::new();
+    for attempt in &result.attempts {
+        let Some(((all, _), [from_s, to_s])) = nodes.get(&*attempt.node).zip(span(attempt, result)) else {
+            continue;
+        };
+        let gpus = attempt.gpus.map_or(*all, |gpus| gpus as i64);
+        changes.extend([(from_s, &*attempt.node, gpus), (to_s.max(from_s), &*attempt.node, -gpus)]);
+    }
+    changes.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let grain_s = GRAIN_SHARE * result.duration_s.unwrap_or(0.0);
+    let (mut held, mut gpus) = (Vec::<Holding>::new(), 0);
+    for pair in changes.windows(2) {
+        let [(from_unix_s, node, change), (to_unix_s, ..)] = *pair else { continue };
+        let (all, seen) = nodes.entry(node).or_default();
+        gpus += (*seen + change).min(*all) - (*seen).min(*all);
+        *seen += change;
+        let next = Holding { from_unix_s, to_unix_s, gpus: gpus as f64 };
+        match held.last_mut().filter(|last| last.to_unix_s == from_unix_s) {
+            _ if gpus <= 0 || to_unix_s == from_unix_s => {}
+            Some(last) if last.gpus == next.gpus || to_unix_s - last.from_unix_s < grain_s => {
+                let gpu_s = 3600.0 * gpu_hours(&[*last, next], f64::MIN..f64::MAX);
+                let mean =
+                    if last.gpus == next.gpus { last.gpus } else { gpu_s / (to_unix_s - last.from_unix_s) };
+                (last.to_unix_s, last.gpus) = (to_unix_s, mean);
+            }
+            _ => held.push(next),
+        }
+    }
+    held
+}
+
+pub fn gpu_hours(held: &[Holding], period: Range<f64>) -> f64 {
+    let within_s =
+        |one: &Holding| (one.to_unix_s.min(period.end) - one.from_unix_s.max(period.start)).max(0.0);
+    held.iter().fold(0.0, |hours, one| hours + one.gpus * within_s(one) / 3600.0)
+}
