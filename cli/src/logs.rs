@@ -9,7 +9,7 @@ use trainmeter_agent::logs::RankLines;
 use trainmeter_collector::reader::no_run;
 use trainmeter_model::{AttemptOutput, Member};
 use trainmeter_proto::text::is_unprintable;
-use trainmeter_render::list::some_nodes;
+use trainmeter_render::list::some_names;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const MOST_NAMED: usize = 8;
@@ -139,7 +139,7 @@ impl Logs {
         ensure!(
             !chosen.is_empty(),
             "{id} has no such member, rank or attempt; it has{}",
-            some_nodes(&known, MOST_NAMED)
+            some_names(&known, MOST_NAMED)
         );
         ensure!(chosen.iter().any(|one| one.is_kept), "{id} ran with --no-output");
         let is_mixed = chosen.iter().any(|one| one.end > 0 && one.ranks.len() != 1);

@@ -1,6 +1,6 @@
 //! How figures and times are written, wherever they are shown.
 
-use crate::{EndReason, RunResult, Throughput};
+use crate::{EndReason, RunResult, Status, Throughput};
 use serde::Serialize;
 use std::io;
 use trainmeter_proto::text::is_unprintable;
@@ -70,6 +70,15 @@ pub fn duration(seconds: f64) -> String {
 /// Such as `98,304 tokens/s`.
 pub fn rate(entry: &Throughput) -> Option<String> {
     Some(format!("{} {}", number(entry.rate()?), entry.scoped_unit()))
+}
+
+/// A status that is not known is a saved log's, unless no record could be read.
+pub fn status(status: Status, records: u64) -> String {
+    match (status, records) {
+        (Status::Unknown, 0) => "damaged".into(),
+        (Status::Unknown, _) => "saved log".into(),
+        _ => status.to_string(),
+    }
 }
 
 /// Such as `oom killed, exit code 137`, unless the job simply ended.

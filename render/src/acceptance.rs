@@ -1,6 +1,6 @@
 //! The verdicts on a cluster's nodes, for a terminal and as a document to sign.
 
-use crate::list::some_nodes;
+use crate::list::some_names;
 use crate::{grid, report};
 use maud::{Markup, html};
 use std::collections::BTreeMap;
@@ -38,7 +38,7 @@ fn not_checked(cluster: &ClusterVerdict, most_nodes: usize) -> Vec<String> {
         node.not_checked.iter().for_each(|what| nodes.entry(what).or_default().push(&node.node));
     }
     let place = |nodes: &[&String]| {
-        if nodes.len() == cluster.nodes.len() { "every node".into() } else { some_nodes(nodes, most_nodes) }
+        if nodes.len() == cluster.nodes.len() { "every node".into() } else { some_names(nodes, most_nodes) }
     };
     nodes.iter().map(|(what, nodes)| format!("{what}, on {}", place(nodes))).collect()
 }

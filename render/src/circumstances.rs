@@ -1,6 +1,6 @@
 //! The lines of `show` that say what a run was and where it ran.
 
-use crate::list::some_nodes;
+use crate::list::some_names;
 use trainmeter_model::HostFigure::{self, *};
 use trainmeter_model::RunResult;
 
@@ -44,7 +44,7 @@ pub fn of(result: &RunResult) -> Vec<(&'static str, String)> {
         ("note", result.note.clone().unwrap_or_default()),
         ("baselines", if result.excluded { "it is kept out of them" } else { "" }.into()),
         ("command", format!("{:.2000}", Vec::from_iter(command).join(" "))),
-        ("nodes", some_nodes(&Vec::from_iter(result.nodes()), MOST_NODES)),
+        ("nodes", some_names(&Vec::from_iter(result.nodes()), MOST_NODES)),
         ("from", joined(source)),
         ("versions", joined(origin.versions.iter().map(|(name, version)| Some(format!("{name} {version}"))))),
     ]

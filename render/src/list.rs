@@ -11,7 +11,7 @@ const COLUMNS_OF_CSV: &str =
     "id name status started duration gpus gpu throughput unit mfu nodes findings user job commit dirty note";
 
 /// The first few, and how many more there are.
-pub fn some_nodes(nodes: &[impl AsRef<str>], most: usize) -> String {
+pub fn some_names(nodes: &[impl AsRef<str>], most: usize) -> String {
     let names = Vec::from_iter(nodes.iter().take(most).map(AsRef::as_ref)).join(",");
     if nodes.len() > most { format!("{names} and {} more", nodes.len() - most) } else { names }
 }
@@ -27,7 +27,7 @@ fn usual_row(run: &RunSummary) -> [(&'static str, Option<String>); 14] {
         ("DURATION", run.duration_s.map(text::duration)),
         ("GPUS", (run.gpu_count > 0).then(|| run.gpu_count.to_string())),
         ("THROUGHPUT", run.throughput.first().and_then(text::rate)),
-        ("NODES", Some(some_nodes(&run.nodes, MOST_NODES))),
+        ("NODES", Some(some_names(&run.nodes, MOST_NODES))),
         ("FINDINGS", Some(Vec::from_iter(run.finding_kinds.iter().map(FindingKind::as_str)).join(","))),
         ("MODEL", model.clone()),
         ("VERSION", run.labels.get("model_version").cloned()),

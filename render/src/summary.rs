@@ -104,6 +104,7 @@ pub fn headline(result: &RunResult) -> String {
     });
     let details = ending(result).map_or(String::new(), |ending| format!(" ({ending})"));
     let status = match result.status {
+        Status::Unknown if result.completeness.records == 0 => "(damaged: none of its records can be read)".into(),
         Status::Unknown => "(a saved log; how the job ended is not known)".into(),
         Status::Running => "has been running".into(),
         Status::Lost => "was lost".into(),

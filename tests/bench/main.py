@@ -23,6 +23,7 @@ BENCHMARKS = [
     of_store.requests,
     of_store.no_service,
     of_store.many_runs,
+    of_store.usage,
 ]
 
 if __name__ == "__main__":

@@ -5,9 +5,10 @@ import time
 
 from measure import Bench, row
 
-from harness import AGENT, BINARIES, TRAINMETER  # isort: skip
+from harness import AGENT, BINARIES, TRAINMETER, stepping  # isort: skip
 import minio  # isort: skip
 from proxy import Proxy  # isort: skip
+from standin import gpus  # isort: skip
 
 WINDOW_S = 240
 FLUSH_TIMEOUT_S = 10
@@ -90,3 +91,23 @@ def many_runs(_: Bench) -> None:
     works = ["`list`", "`gate`", "A run's end, through a collector,", "A run's end, with no service,"]
     for work, few_s, many_s in zip(works, *figures, strict=True):
         row(f"{work} in a store of 10,000 and of 100,000 runs", f"{few_s:.2f} and {many_s:.2f} s", "1 s", many_s <= 1)
+
+
+def usage(bench: Bench) -> None:
+    """Of 10,000 runs with 8 GPUs each, in 20 teams and on 500 nodes. Each figure is the middle one of three."""
+    bench.env |= gpus("healthy=1 gpus=8") | {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7", "TRAINMETER_NODE": "node-0"}
+    bench.call(TRAINMETER, "run", "--run-id", "0", "--label", "team=team-0", "--", *stepping(200))
+    result = (bench.folder / "trainmeter-runs/0/result/result.json").read_text()
+    for number in range(1, 10_000):
+        (folder := bench.folder / f"trainmeter-runs/{number}/result").mkdir(parents=True)
+        own = result.replace("team-0", f"team-{number % 20}").replace("node-0", f"node-{number // 20}")
+        (folder / "result.json").write_text(own)
+    bench.call(TRAINMETER, "run", "--", "true")
+    commands = [["usage", "--by", "team"], ["nodes"], ["nodes", "node-7"]]
+    times_s = [sorted(bench.timed_s(TRAINMETER, *words, "--since", "30d") for _ in range(3))[1] for words in commands]
+    row(
+        "`usage`, `nodes` and `nodes NAME` for 10,000 runs",
+        "{:.2f}, {:.2f} and {:.2f} s".format(*times_s),
+        "1 s",
+        max(times_s) <= 1,
+    )

@@ -20,7 +20,7 @@ from harness import chosen
 AT_ONCE = int(os.environ.get("TEST_AT_ONCE", "3"))
 # These fill the processors, and would slow the clocks and timeouts that other tests check. Each list has a turn.
 HUNGRY = [
-    ["test_delivery.Chaos", "test_logs.Saved", "test_pages.Pages"],
+    ["test_delivery.Chaos", "test_logs.Saved", "test_pages.Pages", "test_report.Report"],
     ["test_frameworks.Frameworks"],
     ["test_inside.Meter", "test_inside.Faults", "test_inside.Tuning"],
     ["test_accept.Slurm", "test_accept.Nodes"],

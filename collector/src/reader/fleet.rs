@@ -9,6 +9,7 @@ use trainmeter_model::{RunQuery, RunSummary, Since, check_key};
 
 /// The index has no list of each node's GPUs, so `node` reads this many results with findings, and as many without.
 const RESULTS_READ: usize = 10;
+const MOST_NAMED: usize = 5;
 
 /// Some runs, with what the index says of their GPUs' time and their nodes.
 pub struct Fleet {
@@ -39,6 +40,8 @@ impl Fleet {
             .unreadable
             .iter()
             .map(|(id, error)| format!("{id} cannot be read, and is left out: {error:#}"));
+        let foreign = trainmeter_render::list::some_names(&all.foreign, MOST_NAMED);
+        let notes = notes.chain((!foreign.is_empty()).then(|| format!("left out, with a result that is damaged or not trainmeter's: {foreign}")));
         Ok(Self { notes: notes.collect(), runs: reader.select(&all.runs, query).await?, since: query.since })
     }
 

@@ -157,9 +157,10 @@ pub async fn visible(reader: &dyn RunReader, caller: &Caller) -> Result<Catalog>
 }
 
 pub async fn only_theirs(all: Catalog, reader: &dyn RunReader, caller: &Caller) -> Catalog {
-    let Catalog { mut runs, unreadable, .. } = all;
+    let Catalog { mut runs, unreadable, mut foreign } = all;
+    foreign.retain(|_| caller.may_use(None));
     runs.retain(|run| caller.may_use(run.namespace.as_deref()));
-    let mut catalog = Catalog { runs, ..Catalog::default() };
+    let mut catalog = Catalog { runs, foreign, ..Catalog::default() };
     for (id, error) in unreadable {
         if !matches!(reader.check_reader(&id, caller).await, Err(Refusal::NotFound(_))) {
             catalog.unreadable.push((id, error));

@@ -92,7 +92,7 @@
     const power = 10 ** Math.floor(Math.log10(rough));
     const stride = power * [1, 2, 5, 10].find((factor) => factor * power >= 0.999 * rough);
     const first = Math.ceil(from / stride);
-    return Array.from({ length: clamp(Math.floor(to / stride) - first + 1, 0, 30) }, (_, index) => (first + index) * stride + 0);
+    return Array.from({ length: clamp(Math.floor(to / stride) - first + 1, 0, 30) }, (_, index) => (first + index) * stride);
   }
 
   function axisTicks({ axis, lines }, count) {
@@ -123,11 +123,13 @@
     return [least - room, most + room];
   }
 
-  function drawLine(area, line, { x, y }) {
+  function drawLine(area, line, { axis, is_of_steps, scale: { x, y } }) {
+    const restarts = axis === "seconds" ? timelines[line.timeline ?? 0].steps_at.slice(1).map((stretch) => stretch[0]?.[0]) : [];
     const stretches = [];
     line.points.forEach((point, index) => {
       const distance = point[0] - line.points[index - 1]?.[0];
-      if (distance >= 0 && distance <= line.reach) stretches.at(-1).push(point);
+      const isJoined = is_of_steps ? !restarts.some((at) => point[0] - distance < at && at <= point[0]) : distance <= line.reach;
+      if (distance >= 0 && isJoined) stretches.at(-1).push(point);
       else stretches.push([point]);
     });
     const edge = (points, index) => points.map((point) => `${x(point[0]).toFixed(1)},${y(point[index]).toFixed(1)}`).join(" ");
@@ -160,7 +162,7 @@
     chart.scale = { x, y, width, at: (clientX) => from + (to - from) * clamp((clientX - plot.getBoundingClientRect().left - MARGIN.left) / width, 0, 1) };
     plot.replaceChildren();
     const frame = add(add(plot, "svg", { class: "drawn" }), "g", { transform: `translate(${MARGIN.left} ${MARGIN.top})` });
-    for (const value of ticks([least, most], height / 30)) {
+    for (const value of ticks([least, most], height / 21)) {
       add(frame, "line", { class: "grid", x2: width, y1: y(value), y2: y(value) });
       add(frame, "text", { x: -6, y: y(value) + 4, "text-anchor": "end" }, brief(value));
     }
@@ -179,7 +181,7 @@
       const isCrowded = x(at) - x(shownFlags[index - 1]?.[0]) < 90;
       add(frame, "text", { class: "flag", x: x(at), y: isCrowded && index % 2 ? 10 : -4, "text-anchor": x(at) > width - 45 ? "end" : "middle" }, name);
     });
-    for (const line of chart.lines) drawLine(area, line, chart.scale);
+    for (const line of chart.lines) drawLine(area, line, chart);
     chart.marker = add(area, "g", { class: "cursor" });
     showCursor(chart);
   }
@@ -211,7 +213,7 @@
       parts.push(`${line.name && !line.links ? `${line.name} ` : ""}${exact(mean)}${range}`);
     }
     const phase = chart.phases.find(({ ends }) => ends[0] <= cursor.at && cursor.at <= ends[1]);
-    readout.textContent = `${place}${phase ? `, in a ${phase.name}` : ""}: ${parts.join(" · ") || "no reading"}`;
+    readout.textContent = `${place}${phase ? `, ${phase.name}` : ""}: ${parts.join(" · ") || "no reading"}`;
   }
 
   function moveCursor(axis, at) {

@@ -36,6 +36,8 @@ pub struct Chart {
     /// So that noise does not look like trouble. A loss has no natural zero.
     from_zero: bool,
     is_tall: bool,
+    /// Its points come with steps, so a long wait for one is a stall and no gap.
+    is_of_steps: bool,
     lines: Vec<Line>,
     /// The positions and values of single GPUs or ranks, by their values in the controls.
     picks: BTreeMap<String, Vec<(f64, f32)>>,
@@ -109,7 +111,7 @@ impl Chart {
             id,
             title: crate::cut(title, 80),
             from_zero: true,
-            is_tall: false,
+            is_tall: false, is_of_steps: false,
             lines,
             picks: BTreeMap::new(),
         }

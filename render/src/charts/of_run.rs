@@ -84,8 +84,7 @@ impl RunCharts<'_> {
     }
 
     pub fn rate(&self) -> Option<Chart> {
-        Some(Chart {
-            is_tall: true,
+        Some(Chart { is_tall: true, is_of_steps: true,
             ..Self::chart("rate".into(), self.details.rate.as_ref()?, self.axis_of_steps())
         })
     }
@@ -96,7 +95,7 @@ impl RunCharts<'_> {
             .metric_series
             .iter()
             .enumerate()
-            .map(|one| Chart { from_zero: false, ..chart(one) })
+            .map(|one| Chart { from_zero: false, is_of_steps: true, ..chart(one) })
             .collect()
     }
 

@@ -11,6 +11,7 @@ use trainmeter_model::{Details, INSIDE, RankMap, RunResult};
 /// The difference from its peers that gives a rank the deepest colour.
 const FULL_SCALE: f32 = 0.2;
 const SHADES: f32 = 4.0;
+const FEW_RANKS: usize = 16;
 const MOST_STACKS: usize = 8;
 
 pub fn times(run: &RunCharts<'_>, timeline: &Timeline) -> Markup {
@@ -37,8 +38,9 @@ fn map(map: &RankMap, result: &RunResult) -> Markup {
         let found = result.ranks.iter().find(|one| one.place.rank == Some(rank));
         cut(&found.map_or(format!("rank {rank}"), |one| one.place.title()), 60)
     };
-    html! {
-        h3 { "Each rank's own work, against its peers'" }
+    let is_telling = map.rows.len() <= FEW_RANKS || result.findings.iter().any(|one| one.subject.starts_with("rank "));
+    html! { details #rank-map open[is_telling] {
+        summary { "Each rank's own work, against its peers'" }
         p.hint {
             "A row is a rank, and steps go from left to right. "
             span.key.low {} "faster, " span.key.high {} "slower."
@@ -57,7 +59,7 @@ fn map(map: &RankMap, result: &RunResult) -> Markup {
                 }
             }
         }
-    }
+    } }
 }
 
 /// Only while they explain something, since a long evaluation has its stacks read too.

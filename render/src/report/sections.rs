@@ -55,7 +55,7 @@ pub fn verdict(result: &RunResult, details: &Details, output_page: Option<&str>)
     let label_count = fitting(labels.iter().cloned(), LABELS_BYTES);
     html! {
         header {
-            h1 { (cut(&result.name, 200)) " " span class={ "badge " (result.status) } { (if result.status == Status::Unknown { "saved log".into() } else { result.status.to_string() }) } }
+            h1 { (cut(&result.name, 200)) " " span class={ "badge " (result.status) } { (text::status(result.status, result.completeness.records)) } }
             p.hint { (Vec::from_iter([Some(result.id.clone())].into_iter().chain(facts).flatten()).join(" · ")) }
             @if !result.labels.is_empty() {
                 p #labels { @for label in &labels[..label_count] { span.label { (label) } " " } }

@@ -10,10 +10,12 @@ use trainmeter_model::text::{self, duration, plural};
 use trainmeter_model::{RunQuery, RunSummary, Status};
 use trainmeter_render::charts::of_runs::short_commit;
 use trainmeter_render::cut;
+use trainmeter_render::list::some_names;
 use trainmeter_store::catalog::Catalog;
 
 const ROWS_IN_A_PAGE: usize = 100;
 const OPEN_LABELS: usize = 6;
+const MOST_NODES: usize = 32;
 const OPEN_NODES: usize = 2;
 /// A longer list costs too much to be fetched often for nothing.
 const SHORT_LIST: usize = 1000;
@@ -23,7 +25,7 @@ const MOST_DAMAGED: usize = 20;
 fn some(items: Vec<Markup>, open: usize) -> Markup {
     html! {
         @for item in items.iter().take(open) { (item) " " }
-        @if items.len() > open { details { summary { (items.len() - open) " more" } @for item in &items[open..] { (item) " " } } }
+        @if items.len() > open { details { summary { "more" } @for item in &items[open..] { (item) " " } } }
     }
 }
 
@@ -47,8 +49,8 @@ fn trend_link(run: &RunSummary, filter: &ListForm) -> String {
 fn row(run: &RunSummary, filter: &ListForm) -> Markup {
     let labels =
         run.labels.iter().map(|(key, value)| html! { span.label { (cut(key, 60)) "=" (cut(value, 120)) } });
-    let nodes =
-        run.nodes.iter().map(|node| html! { a href={ "/nodes/" (segment(node)) } { (cut(node, 60)) } });
+    let more_nodes = (run.nodes.len() > MOST_NODES).then(|| html! { a href=(link("/nodes", [("q", &*format!("id={}", run.id)), ("since", "100y")])) { "all " (run.nodes.len()) } });
+    let nodes = run.nodes.iter().take(MOST_NODES).map(|node| html! { a href={ "/nodes/" (segment(node)) } { (cut(node, 60)) } });
     let headline = run.throughput.first();
     html! {
         tr id={ "run-" (run.id) } {
@@ -58,9 +60,9 @@ fn row(run: &RunSummary, filter: &ListForm) -> Markup {
                 p.hint { (cut(&run.name, 120)) @if let Some(commit) = short_commit(run) { " · " (commit) } " · " a href=(trend_link(run, filter)) { "trend" } }
             }
             td.rate { (headline.and_then(text::rate).unwrap_or("–".into())) @if let Some(entry) = headline.filter(|entry| entry.is_of_a_sweep()) { span.hint { (if entry.steady.is_some() { " best" } else { " average" }) } } }
-            td class={ "whole " (run.status) } { @if run.status == Status::Unknown { "saved log" } @else { (run.status) } }
+            td class={ "whole " (run.status) } { (text::status(run.status, run.records)) @if !run.complete && run.status != Status::Running { " " p.hint { "with gaps" } } }
             td.date { (date(run)) @if let Some(seconds) = run.duration_s { " " p.hint.whole { (duration(seconds)) } } }
-            td { (some(nodes.collect(), OPEN_NODES)) @if run.gpu_count > 0 { " " p.hint.whole { (plural(run.gpu_count, "GPU")) } } }
+            td { (some(nodes.chain(more_nodes).collect(), OPEN_NODES)) @if run.gpu_count > 0 { " " p.hint.whole { (plural(run.gpu_count, "GPU")) } } }
             td.notes {
                 @for kind in &run.finding_kinds { span.kind.whole { (kind.as_str()) } " " }
                 (some(labels.collect(), OPEN_LABELS))
@@ -86,7 +88,7 @@ pub fn table(runs: &[RunSummary], filter: &ListForm, heading: impl Fn(&str, &str
     }
 }
 
-fn content(Catalog { runs, unreadable, .. }: &Catalog, filter: &ListForm, skip: usize) -> Markup {
+fn content(Catalog { runs, unreadable, foreign }: &Catalog, filter: &ListForm, skip: usize) -> Markup {
     let order = filter.get("sort");
     let address = |sort: &str, skip: &str| {
         link("/", filter.without(&["sort", "skip"]).chain([("sort", sort), ("skip", skip)]))
@@ -102,6 +104,7 @@ fn content(Catalog { runs, unreadable, .. }: &Catalog, filter: &ListForm, skip: 
     let shown = &runs[skip.min(runs.len())..skip.saturating_add(ROWS_IN_A_PAGE).min(runs.len())];
     html! {
         div #damaged {
+            @if !foreign.is_empty() { p.hint { "Left out, with a result that is damaged or not trainmeter's: " (some_names(foreign, MOST_DAMAGED)) "." } }
             @for (id, error) in unreadable.iter().take(MOST_DAMAGED) { p.finding { strong { (id) } " cannot be read: " (cut(&format!("{error:#}"), 400)) } }
             @if unreadable.len() > MOST_DAMAGED { p.hint { (unreadable.len() - MOST_DAMAGED) " more cannot be read; " code { "trainmeter list" } " names them." } }
         }

@@ -9,7 +9,7 @@ use axum::extract::{Path, State};
 use axum::response::{IntoResponse, Redirect, Response};
 use futures::TryStreamExt;
 use maud::{Markup, html};
-use trainmeter_model::{RunResult, Status, text, unix_ms};
+use trainmeter_model::{RunResult, Status, unix_ms};
 use trainmeter_render::report;
 use trainmeter_store::backend::layout;
 use trainmeter_store::folder::Manifest;
@@ -48,7 +48,7 @@ fn files(id: &str, mut files: Vec<Listed>) -> Markup {
                 h2 { "Files" }
                 table {
                     @for file in files.iter().take(MOST_FILES) {
-                        tr { td { a href=(address(&file.path)) { (file.path) } } td.number { (text::number(file.size_bytes as f64 / 1e3)) " kB" } }
+                        tr { td { a href=(address(&file.path)) { (file.path) } } td.number { (bytesize::ByteSize(file.size_bytes)) } }
                     }
                 }
                 @if files.len() > MOST_FILES { p.hint { (files.len() - MOST_FILES) " more are left out; " code { "trainmeter download " (id) } " fetches all." } }
