@@ -15,6 +15,7 @@ mod details;
 mod edits;
 mod efficiency;
 mod ending;
+pub mod events;
 mod findings;
 pub mod fleet;
 mod fold;

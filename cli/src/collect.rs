@@ -2,6 +2,7 @@
 
 use crate::destination::StoreFlags;
 use crate::lease::LeaseFlag;
+use crate::outlets::{Tracker, WebhookFlags};
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -12,11 +13,14 @@ use trainmeter_agent::cli;
 use trainmeter_collector::Settings;
 use trainmeter_collector::access::{Authenticators, TokenFile};
 use trainmeter_collector::listener::{Listener, Tls};
+use trainmeter_collector::mlflow::{self, Mlflow};
 use trainmeter_collector::server::Service;
 use trainmeter_kubernetes::cluster::{Cluster, TokenReview};
 use trainmeter_proto::limits;
 use trainmeter_store::archive;
 use trainmeter_store::backend::{Location, Store};
+
+const LONGEST_CHECK: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Collect {
@@ -33,6 +37,11 @@ pub struct Collect {
     /// Copy each run to this store when it has ended
     #[arg(long, value_name = "STORE")]
     archive_to: Option<Location>,
+    /// Send each run there when it has ended
+    #[arg(long, value_enum, value_name = "TRACKER")]
+    export_to: Option<Tracker>,
+    #[command(flatten)]
+    told: WebhookFlags,
     /// Ask Kubernetes which job each pod is of, for its manifest, and why it was stopped
     #[arg(long)]
     kubernetes: bool,
@@ -124,6 +133,14 @@ pub fn address(text: &str) -> Result<SocketAddr, String> {
     resolved.ok_or_else(|| "expected HOST:PORT, such as 127.0.0.1:7447".into())
 }
 
+fn own_pages(address: SocketAddr, has_tls: bool) -> Option<url::Url> {
+    let host = match address.ip().is_unspecified() {
+        true => format!("{}:{}", nix::unistd::gethostname().ok()?.to_str()?, address.port()),
+        false => address.to_string(),
+    };
+    format!("http{}://{host}", if has_tls { "s" } else { "" }).parse().ok()
+}
+
 /// Readies this process to serve, and returns the wait for its order to stop.
 pub fn become_a_service() -> Result<impl Future<Output = ()>> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
@@ -148,7 +165,8 @@ impl Collect {
     }
 
     async fn prepare(self, is_exposed: bool) -> Result<Service> {
-        let mut gate = gate(self.token_file.clone())?;
+        let (mut gate, mut webhook) = (gate(self.token_file.clone())?, self.told.webhook()?);
+        let mlflow = self.open_mlflow().await?;
         let cluster =
             if self.kubernetes || self.token_review { Some(Cluster::connect().await?) } else { None };
         gate.0.extend(
@@ -167,6 +185,11 @@ impl Collect {
             Some(address) => Some(Listener::bind(address, tls).await?),
             None => None,
         };
+        if let Some(webhook) = &mut webhook {
+            webhook.pages =
+                webhook.pages.take().or(http.as_ref().and_then(|http| own_pages(http.address, has_tls)));
+            tracing::info!("telling {webhook}");
+        }
         http.iter().for_each(|http| tracing::info!("serving HTTP on {}", http.address));
         tracing::info!("writing to {store}{}; listening on {}", store.with_credentials(), grpc.address);
         let settings = Settings { lease: self.lease.lease, most_agents: self.max_agents, is_embedded: false };
@@ -181,8 +204,26 @@ impl Collect {
             has_tls,
             is_local,
             archive,
+            webhook,
+            mlflow,
             drain_timeout: self.drain_timeout,
         })
+    }
+
+    /// Wrong settings are an error. A server that is away must not keep agents from being heard.
+    async fn open_mlflow(&self) -> Result<Option<Mlflow>> {
+        let Some(Tracker::Mlflow) = self.export_to else { return Ok(None) };
+        let mlflow = Mlflow::from_environment(None)?;
+        match tokio::time::timeout(LONGEST_CHECK, mlflow.check()).await {
+            Ok(Ok((_, Some(warning)))) => tracing::warn!("{warning}"),
+            Ok(Ok((said, None))) => tracing::info!("{said}"),
+            Ok(Err(error)) if error.is::<mlflow::Outage>() => {
+                tracing::warn!("{error:#}; runs are exported once that works")
+            }
+            Ok(Err(error)) => return Err(error),
+            Err(_) => tracing::warn!("MLflow does not answer; runs are exported once it does"),
+        }
+        Ok(Some(mlflow))
     }
 
     /// An archive that is away must not keep agents from being heard.

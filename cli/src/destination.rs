@@ -1,5 +1,6 @@
 //! The flags that name a store or a collector.
 
+use crate::outlets::WebhookFlags;
 use anyhow::{Result, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{ArgMatches, Args};
@@ -16,7 +17,7 @@ pub const DEFAULT_STORE: &str = "./trainmeter-runs";
 
 #[derive(Args)]
 pub struct StoreFlags {
-    /// A path, file:///PATH or s3://BUCKET/PREFIX
+    /// A path, or a bucket such as s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or az://CONTAINER/PREFIX
     #[arg(long, env = "TRAINMETER_STORE", default_value = DEFAULT_STORE)]
     pub store: Location,
     #[command(flatten)]
@@ -25,7 +26,7 @@ pub struct StoreFlags {
 
 #[derive(Args, Clone, Copy)]
 pub struct Credentials {
-    /// Without other S3 credentials, ask the EC2 instance metadata service
+    /// Without other credentials for a bucket, ask the cloud's metadata service
     #[arg(long, env = "TRAINMETER_INSTANCE_CREDENTIALS", value_parser = BoolishValueParser::new())]
     instance_credentials: bool,
 }
@@ -34,6 +35,19 @@ impl Credentials {
     /// `s3` replaces `AWS_*` variables.
     pub async fn open(self, location: &Location, access: Access, s3: &[(&str, String)]) -> Result<Store> {
         Store::open_with(location, self.instance_credentials, access, s3).await
+    }
+
+    /// Whether it can be written, and with which credentials.
+    pub async fn examine(self, location: &Location, access: Access) -> Result<String> {
+        let new_folder = matches!(location, Location::Directory(path) if !path.exists());
+        let store = Store::open(location, self.instance_credentials, access).await?;
+        store.check_writable().await?;
+        if let (Location::Directory(path), true) = (location, new_folder) {
+            // Only while they are empty.
+            let _ = [".trainmeter/checks", ".trainmeter", ""]
+                .map(|folder| std::fs::remove_dir(path.join(folder)));
+        }
+        Ok(format!("{store} can be written{}", store.with_credentials()))
     }
 
     pub async fn open_archive(self, location: &Location) -> Result<Store> {
@@ -65,18 +79,6 @@ impl StoreFlags {
         Ok((store, ids))
     }
 
-    /// Whether it can be written, and with which credentials.
-    pub async fn examine(&self) -> Result<String> {
-        let new_folder = matches!(&self.store, Location::Directory(path) if !path.exists());
-        let store = self.for_writing().await?;
-        if let (Location::Directory(path), true) = (&self.store, new_folder) {
-            // Only while they are empty.
-            let _ = [".trainmeter/checks", ".trainmeter", ""]
-                .map(|folder| std::fs::remove_dir(path.join(folder)));
-        }
-        Ok(format!("{store} can be written{}", store.with_credentials()))
-    }
-
     pub async fn for_writing(&self) -> Result<Store> {
         let store = Store::open(&self.store, self.credentials.instance_credentials, Access::Write).await?;
         store.check_writable().await?;
@@ -93,6 +95,8 @@ pub struct Target {
     collector: Option<CollectorUrl>,
     #[command(flatten)]
     pub pass: CollectorCredentials,
+    #[command(flatten)]
+    pub told: WebhookFlags,
 }
 
 impl Target {
@@ -106,7 +110,20 @@ impl Target {
             ),
             std::cmp::Ordering::Less => {}
         }
+        if self.collector.is_some() && source("webhook") == Some(clap::parser::ValueSource::CommandLine) {
+            trainmeter_agent::cli::refuse("give --webhook to the collector, since that is what posts to it");
+        }
         self
+    }
+
+    /// As `settle`, for a command that starts jobs. Call it before any other thread exists.
+    pub fn settle_for_jobs(self, matches: &ArgMatches) -> Self {
+        let settled = self.settle(matches);
+        if settled.collector.is_none() {
+            // SAFETY: `main` calls this before it starts a runtime or a job.
+            unsafe { settled.told.check_and_pass_on() };
+        }
+        settled
     }
 
     pub fn destination(&self) -> Destination {
@@ -137,6 +154,9 @@ impl Target {
             .for_writing()
             .await
             .map_err(|cause| Unreached { may_pass: backend::may_pass(&cause), cause })?;
-        Ok(Link::Embedded(server::embed(store.clone()), store.to_string()))
+        Ok(Link::Embedded(
+            server::embed(store.clone(), self.told.webhook().ok().flatten()),
+            store.to_string(),
+        ))
     }
 }

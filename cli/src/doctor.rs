@@ -1,6 +1,6 @@
 //! `trainmeter doctor`
 
-use crate::destination::Target;
+use crate::destination::{StoreFlags, Target};
 use crate::kubernetes::read_jobs;
 use crate::results::{namespace, through};
 use crate::submit::{exit_if_interrupted, interruption};
@@ -8,9 +8,11 @@ use anyhow::{Result, ensure};
 use std::path::PathBuf;
 use std::sync::Arc;
 use trainmeter_agent::doctor::{self, Diagnosis, Severity};
+use trainmeter_collector::mlflow::{self, Mlflow};
 use trainmeter_kubernetes::cluster::Cluster;
 use trainmeter_kubernetes::registry::Registries;
 use trainmeter_kubernetes::submit::{Site, TrialFlags, try_each_kind};
+use trainmeter_store::backend::{Access, Location};
 
 #[derive(clap::Args)]
 pub struct Doctor {
@@ -30,6 +32,9 @@ pub struct Doctor {
     trials: TrialFlags,
     #[command(flatten)]
     pub target: Target,
+    /// Also try this archive
+    #[arg(long, value_name = "STORE")]
+    archive_to: Option<Location>,
     /// The agent's image, to look for in its registry
     #[arg(long, env = "TRAINMETER_IMAGE")]
     image: Option<String>,
@@ -62,8 +67,12 @@ impl Doctor {
                     Some(link) => {
                         checks.extend(tokio::task::spawn_blocking(move || doctor::collector(&link)).await??)
                     }
-                    None => checks.push(Diagnosis::of("store", self.target.store.examine().await)),
+                    None => {
+                        let StoreFlags { store, credentials } = &self.target.store;
+                        checks.push(Diagnosis::of("store", credentials.examine(store, Access::Write).await))
+                    }
                 }
+                checks.extend(self.try_outlets().await);
             }
         }
         checks.push(match &self.image {
@@ -75,6 +84,43 @@ impl Doctor {
             ),
         });
         doctor::report(&checks, self.json)
+    }
+
+    /// Those that are set.
+    async fn try_outlets(&self) -> Vec<Diagnosis> {
+        let mut checks = Vec::new();
+        if let Some(location) = &self.archive_to {
+            checks.push(Diagnosis::of(
+                "archive",
+                self.target.store.credentials.examine(location, Access::Archive).await,
+            ));
+        }
+        if let Some(webhook) = self.target.told.webhook().transpose() {
+            checks.push(Diagnosis::of("webhook", async { webhook?.try_out().await }.await));
+        }
+        if let Some(uri) = std::env::var(mlflow::URI_VARIABLE).ok().filter(|uri| !uri.is_empty()) {
+            // These are right for the job's own use of MLflow.
+            let is_no_server = [
+                "/",
+                ".",
+                "file:",
+                "sqlite:",
+                "postgresql",
+                "mysql",
+                "mssql",
+                "databricks",
+                "arn:",
+                "azureml:",
+            ];
+            checks.push(match async { Mlflow::from_environment(None)?.check().await }.await {
+                Ok((_, Some(warning))) => Diagnosis::new("mlflow", Severity::Note, warning),
+                Err(error) if is_no_server.iter().any(|start| uri.starts_with(start)) => {
+                    Diagnosis::new("mlflow", Severity::Note, format!("for `export`, {error:#}"))
+                }
+                checked => Diagnosis::of("mlflow", checked.map(|(said, _)| said)),
+            });
+        }
+        checks
     }
 
     async fn try_cluster(&self) -> Result<Vec<Diagnosis>> {

@@ -15,6 +15,7 @@ mod import;
 mod kubernetes;
 mod lease;
 mod logs;
+mod outlets;
 mod pages;
 mod parse;
 mod read;
@@ -84,6 +85,8 @@ enum Command {
     Parse(Box<parse::Parse>),
     /// Copy a run's files to a folder
     Download(files::Download),
+    /// Send a run to MLflow
+    Export(outlets::Export),
     /// Add a JSON file's values to a run's metrics
     Attach(files::Attach),
     /// Run the jobs of a file on Kubernetes, wait for them, and print their results
@@ -162,10 +165,10 @@ fn main() -> ExitCode {
         Command::Run { options, .. } if options.sidecar => return run::run(*options, Default::default()),
         Command::Run { target, mut options } => {
             options.description.team_labels = team_labels;
-            return run::run(*options, target.settle(&matches).destination());
+            return run::run(*options, target.settle_for_jobs(&matches).destination());
         }
         Command::Sweep(mut sweep) => {
-            sweep.target = sweep.target.settle(&matches);
+            sweep.target = sweep.target.settle_for_jobs(&matches);
             block_on(sweep.run())
         }
         Command::Table(command) => block_on(command.run()),
@@ -180,6 +183,7 @@ fn main() -> ExitCode {
         Command::Stacks(stacks) => block_on(stacks.run()),
         Command::Parse(parse) => block_on(parse.run(team_labels)),
         Command::Download(command) => block_on(command.run()),
+        Command::Export(command) => block_on(command.run()),
         Command::Attach(command) => block_on(command.run()),
         Command::Submit(command) => block_on(command.run(team_labels)),
         Command::Evaluate(command) => block_on(command.run()),
@@ -211,7 +215,7 @@ fn main() -> ExitCode {
         Command::Delete(delete) => block_on(delete.run()),
         Command::Prune(prune) => block_on(prune.run()),
         Command::Ship { target, options } => {
-            let target = target.settle(&matches);
+            let target = target.settle_for_jobs(&matches);
             delivery::ship(&options, async || target.link().await, headline)
         }
         Command::Record(target) => {

@@ -16,7 +16,7 @@ pub type Results = Arc<dyn RunReader>;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Where results are")]
 pub struct ResultsFlags {
-    /// A path, file:///PATH or s3://BUCKET/PREFIX [default: ./trainmeter-runs if it is there, else the cluster's collector]
+    /// A path, or a bucket such as s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or az://CONTAINER/PREFIX [default: ./trainmeter-runs if it is there, else the cluster's collector]
     #[arg(long, env = "TRAINMETER_STORE")]
     store: Option<Location>,
     /// This Kubernetes namespace's runs, through the chart's collector [default: the kubeconfig's]

@@ -6,6 +6,8 @@ pub mod access;
 pub mod ingest;
 pub mod jobs;
 pub mod listener;
+pub mod mlflow;
+pub mod outlets;
 pub mod reader;
 pub mod server;
 mod settings;

@@ -13,10 +13,12 @@ image:
 clusterScoped: true
 
 store:
-  # volume or s3
+  # volume, s3, gcs or azure
   kind: volume
-  # With kind volume and an s3.url, copy each run there when it has ended.
+  # With kind volume, one of these copies each run to that cloud's url when it has ended.
   archiveToS3: false
+  archiveToGcs: false
+  archiveToAzure: false
 
 volume:
   # A claim of your own, a new claim on this NFS export, or with neither a new ordinary claim.
@@ -46,6 +48,41 @@ s3:
     secretAccessKeyKey: AWS_SECRET_ACCESS_KEY
   # PEM, for an endpoint with a private CA.
   ca: ""
+
+gcs:
+  # gs://BUCKET/PREFIX
+  url: ""
+  # workloadIdentity for that of collector.serviceAccount, or secret for a service account's key.
+  credentials: workloadIdentity
+  secret:
+    name: gcs-secret
+    key: key.json
+
+azure:
+  # az://CONTAINER/PREFIX
+  url: ""
+  account: ""
+  # Empty for Azure's public cloud.
+  endpoint: ""
+  # workloadIdentity with the clientId of a managed identity, or secret for the account's key.
+  credentials: workloadIdentity
+  clientId: ""
+  secret:
+    name: azure-secret
+    key: AZURE_STORAGE_KEY
+
+notify:
+  # A Secret whose key `url` is a webhook, such as Slack's. It is told when a run fails, hangs, goes NaN or has faulty hardware.
+  secret: ""
+  # Where people reach the collector's pages, for the link. Empty for its Service.
+  pagesUrl: ""
+
+mlflow:
+  # Each run is sent to this server when it has ended.
+  trackingUri: ""
+  experiment: trainmeter
+  # A Secret with MLFLOW_TRACKING_TOKEN, or with MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD.
+  secret: ""
 
 collector:
   # Null for two where the store can be shared, so that one is always up, and else one.
@@ -96,6 +133,11 @@ prometheus:
   labels: {}
   # A Secret whose key `token` is also in auth.tokensSecret, with no namespace, so that it sees every run.
   tokenSecret: ""
+
+grafana:
+  # The dashboard, as a ConfigMap with the label by which Grafana's sidecar finds it.
+  enabled: false
+  labels: {grafana_dashboard: "1"}
 
 tls:
   # The chart makes a CA and a certificate that last ten years, unless cert-manager is to.

@@ -20,7 +20,7 @@ pub struct RunUsage {
     /// Shares of the time in which it held GPUs.
     pub stalls_share: Option<f64>,
     pub restarts_share: Option<f64>,
-    /// The share of its GPUs that did no work.
+    /// The share of its GPUs' time that idle ones had.
     pub idle_share: Option<f64>,
     /// Of the GPUs that told theirs, and whether all did.
     pub energy_j: Option<f64>,
@@ -33,9 +33,8 @@ pub struct RunUsage {
     /// Where ranks were timed on several nodes: each node's speed over the usual one.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub node_speeds: BTreeMap<String, f64>,
-    /// A checksum of the command, if the run is only named after it. Such a name does not say what the work was.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub command_checksum: Option<u32>,
+    /// Runs of one name may still do different work.
+    pub command_checksum: u32,
 }
 
 /// A time in which a run held so many GPUs.
@@ -62,6 +61,6 @@ pub struct NodeFault {
     pub message: String,
     pub gpu_uuid: Option<String>,
     pub gpu_serial: Option<String>,
-    /// It is of a kind that ends jobs, and this one failed.
+    /// It is of a kind that ends jobs, and the job failed on this node.
     pub is_failure: bool,
 }

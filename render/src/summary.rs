@@ -104,7 +104,9 @@ pub fn headline(result: &RunResult) -> String {
     });
     let details = ending(result).map_or(String::new(), |ending| format!(" ({ending})"));
     let status = match result.status {
-        Status::Unknown if result.completeness.records == 0 => "(damaged: none of its records can be read)".into(),
+        Status::Unknown if result.completeness.records == 0 => {
+            "(damaged: none of its records can be read)".into()
+        }
         Status::Unknown => "(a saved log; how the job ended is not known)".into(),
         Status::Running => "has been running".into(),
         Status::Lost => "was lost".into(),
@@ -137,6 +139,13 @@ pub fn findings(result: &RunResult) -> Vec<String> {
         )
     };
     result.findings.iter().map(line).collect()
+}
+
+/// Whether its GPUs are of more nodes than it can have had at once.
+pub fn has_moved(result: &RunResult) -> bool {
+    let members =
+        std::collections::BTreeSet::from_iter(result.attempts.iter().map(|attempt| &attempt.member));
+    std::collections::BTreeSet::from_iter(result.gpus.iter().map(|gpu| &gpu.node)).len() > members.len()
 }
 
 /// What nccl-tests' rate is.
@@ -264,12 +273,7 @@ fn gpus(result: &RunResult) -> Vec<String> {
         Vec::from_iter([name].into_iter().chain(parts.into_iter().flatten())).join(", ")
     };
     let mut lines = Vec::from_iter(gpus.chunk_by(|a, b| a.name == b.name).map(line));
-    let members =
-        std::collections::BTreeSet::from_iter(result.attempts.iter().map(|attempt| &attempt.member));
-    let nodes = std::collections::BTreeSet::from_iter(gpus.iter().map(|gpu| &gpu.node));
-    lines.extend(
-        (nodes.len() > members.len()).then(|| "not all at once: the job has moved between nodes".into()),
-    );
+    lines.extend(has_moved(result).then(|| "not all at once: the job has moved between nodes".into()));
     for gpu in &result.gpus {
         lines.extend(
             (gpu.figures.get(Shared) == true).then(|| format!("{} was shared with another job", gpu.title())),

@@ -9,6 +9,7 @@ pub mod records;
 
 // One run's folder.
 mod hold;
+pub mod outbox;
 pub mod owner;
 pub mod result_file;
 

@@ -1,4 +1,4 @@
-"""Headless Chromium, for the tests of the report and the pages. SCREENSHOTS names a folder to keep pictures of them in."""
+"""Headless Chromium, for the report and the pages. SCREENSHOTS names a folder to keep pictures of them in."""
 
 import contextlib
 import os
@@ -72,7 +72,9 @@ class InBrowser(Case):
 
     def smallest_label_px(self, page):
         labels = page.locator(".chart text").all()[:12]
-        return min((box["height"] for box in (label.bounding_box() for label in labels) if box and box["width"]), default=99)
+        return min(
+            (box["height"] for box in (label.bounding_box() for label in labels) if box and box["width"]), default=99
+        )
 
     def serve(self):
         self.server = self.start(TRAINMETER, "serve", "--listen", "127.0.0.1:0")

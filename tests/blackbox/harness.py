@@ -80,7 +80,7 @@ def succeeds(*command):
 READERS = tool("readers/bin/python")
 readers = tier(
     "readers",
-    succeeds(READERS, "-c", "import duckdb, jsonschema, pyarrow, tqdm, yaml"),
+    succeeds(READERS, "-c", "import duckdb, jsonschema, pandas, pyarrow, tqdm, yaml"),
     "duckdb, pyarrow and more from pip",
 )
 
@@ -139,6 +139,11 @@ def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def children(pid, word):

@@ -64,8 +64,8 @@ def new_bucket(url=None):
     return bucket
 
 
-def variables():
-    return {"AWS_ENDPOINT_URL": endpoint(), "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+def variables(url=None):
+    return {"AWS_ENDPOINT_URL": url or endpoint(), "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
 
 
 def request(*arguments, **options):

@@ -88,13 +88,12 @@ class OnDirectory(Suite, InDirectory, Case):
         self.assertEqual(self.stored("report.csv").count(b"\nold-"), 298)
 
 
-@minio.s3
-class OnS3(Suite, InBucket, Case):
+class BucketSuite(Suite):
     def setUp(self):
         super().setUp()
-        self.proxy = Proxy(self.env["AWS_ENDPOINT_URL"])
+        self.proxy = Proxy(self.service.endpoint())
         self.addCleanup(self.proxy.close)
-        self.env["AWS_ENDPOINT_URL"] = self.proxy.url
+        self.env |= self.variables(self.proxy.url)
 
     def requests(self, work):
         before = self.proxy.requests
@@ -127,3 +126,8 @@ class OnS3(Suite, InBucket, Case):
         few, many = (self.requests(lambda size=size: job(size)) / size for size in (10, 40))
         self.assertLess(many, 1.5 * few)
         self.trainmeter("verify")
+
+
+@minio.s3
+class OnS3(BucketSuite, InBucket, Case):
+    pass

@@ -317,12 +317,11 @@ class ReplicasInDirectory(Replicas, InDirectory, Case):
         self.assertEqual((len(result["attempts"]), result["steps"]["observed"], reasons(result)), (21, 30, []))
 
 
-@minio.s3
-class ReplicasInBucket(Replicas, InBucket, Case):
+class BucketReplicas(Replicas):
     def behind_a_proxy(self, *flags):
-        way = Proxy(self.env["AWS_ENDPOINT_URL"])
+        way = Proxy(self.service.endpoint())
         self.addCleanup(way.close)
-        return way, *self.collector(*flags, env={"AWS_ENDPOINT_URL": way.url})
+        return way, *self.collector(*flags, env=self.variables(way.url))
 
     def test_nothing_is_acknowledged_while_the_store_hangs_and_sigterm_has_a_deadline(self):
         way, collector, url = self.behind_a_proxy("--drain-timeout", "1s")
@@ -340,6 +339,11 @@ class ReplicasInBucket(Replicas, InBucket, Case):
         self.trainmeter("ship", "--spool", "spool", "--store", "other")
         result = json.loads(self.trainmeter("show", "it", "--store", "other", "--json").stdout)
         self.assertEqual((result["steps"]["observed"], result["completeness"]["complete"]), (20, True))
+
+
+@minio.s3
+class ReplicasInBucket(BucketReplicas, InBucket, Case):
+    pass
 
 
 class Chaos(Case):

@@ -64,7 +64,8 @@ class Nodes(Case):
             self.trainmeter("run", "--name", name, "--interval", "100ms", "--", *job, env=env, code=code)
 
         for node, step_s in [(1, 0.01), (2, 0.01), (3, 0.0125), (4, 0.01)]:
-            run(node, stepping(40, step_s))
+            (self.folder / "bench.py").write_text(stepping(40, step_s)[2])
+            run(node, ["python3", "bench.py"])
         run(1, stepping(10, 0.05), name="other work")
         run(2, ["python3", "-c", "raise ValueError('a label is out of range')"], code=1)
         dies = ["sh", "-c", "sleep 1; touch broken; sleep 1; exit 1"]

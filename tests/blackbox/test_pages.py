@@ -52,7 +52,14 @@ class Pages(InBrowser):
         page.goto(f"{site}/compare?baseline=first&candidate=second")
         self.assertRegex(page.inner_text("main"), "(?s)REGRESSION.*-50.0%")
         self.look("compare")
-        for path in ("/", f"/trend?{urlencode({'name': MARKUP})}", "/table", "/usage?by=id", "/nodes", f"/nodes/{node}"):
+        for path in (
+            "/",
+            f"/trend?{urlencode({'name': MARKUP})}",
+            "/table",
+            "/usage?by=id",
+            "/nodes",
+            f"/nodes/{node}",
+        ):
             self.assertEqual((page.goto(site + path).status, "hidden" in page.inner_text("main")), (200, False), path)
             self.look(re.sub(r"\W", "", path)[:8] or "list")
         for path in ("/runs/hidden", "/runs/hidden/output", "/compare?baseline=first&candidate=hidden"):
@@ -100,12 +107,15 @@ class ManyRuns(InBrowser):
     def test_a_trend_keeps_its_filter_marks_a_drop_and_agrees_with_gate(self):
         for night, step_s in enumerate([0.009, 0.009, 0.009, 0.01]):
             self.night(f"main-{night}", step_s, "branch=main", f"commit=c0ffee{night}")
-        self.night("other", 0.009, "branch=other")
+        self.night("other", 0.009, "branch=an other")
         (self.folder / "log").write_text("".join(f"Iter #{n}: 50.0 img/sec per GPU\n" for n in range(9)))
         self.trainmeter("parse", "log", "--store", self.store, "--run-id", "unlike", "--name", "bert,large")
         page, site = self.page, self.serve()
         page.goto(site)
         self.assertRegex(page.inner_text("#run-unlike"), r"stored \d{4}-")
+        page.locator("#run-other").get_by_role("link", name="trend").click()
+        expect(page.locator("a.id")).to_have_text(["other"])
+        page.go_back()
         page.get_by_label("Search").fill("branch=main")
         page.keyboard.press("Enter")
         expect(page.locator("a.id")).to_have_count(4)
@@ -211,7 +221,9 @@ class LivePages(InBrowser):
         run = ["run", "--collector", url, "--run-id", "it", "--agents", "5", "--rank"]
         echo = python("import sys\nfor line in sys.stdin: print(line, end='', flush=True)")
         live = self.start(AGENT, *run, "0", "--", *echo, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
-        self.call(AGENT, *run, "4", "--", "sh", "-c", 'seq 1500; echo "\033[31mNeedle $0"; seq 1500; exit 1', MARKUP, code=1)
+        self.call(
+            AGENT, *run, "4", "--", "sh", "-c", 'seq 1500; echo "\033[31mNeedle $0"; seq 1500; exit 1', MARKUP, code=1
+        )
         for rank in "1234":
             self.call(AGENT, *run, rank, "--", "sh", "-c", 'printf "%05000d fine\\n" 0')
 
@@ -220,7 +232,9 @@ class LivePages(InBrowser):
             live.stdin.flush()
 
         say(*(f"line {number}" for number in range(200)))
-        wait_for(lambda: b"line 199" in self.trainmeter("logs", "it", "--member", "worker-0", code={0, 1}).stdout, "output")
+        wait_for(
+            lambda: b"line 199" in self.trainmeter("logs", "it", "--member", "worker-0", code={0, 1}).stdout, "output"
+        )
         page = self.page
         page.goto(f"{self.http_url(collector)}/runs/it/output?member=worker-0")
         say("followed")

@@ -100,6 +100,24 @@ class Report(InBrowser):
         self.assertEqual([self.page.locator(part).count() for part in (".label", "#metrics tr")], [70, 120])
         self.assertIn("[600 more characters]", self.page.inner_text("#output"))
 
+    def test_the_trainers_losses_are_at_their_steps_live_and_in_a_saved_log(self):
+        script = """
+            import time
+            for step in range(1, 41):
+                time.sleep(0.06)
+                print(f"\\r{step * 100 // 40}%|#| {step}/40 [00:{step * 6 // 100:02}<00:01, 16.67it/s]", end="")
+                if step % 10 == 0:
+                    print("\\n" + str({"loss": 40 / step, "learning_rate": 0.001, "epoch": step / 40}))
+        """
+        self.measure(python(script))
+        self.trainmeter("parse", self.store / "it/output/worker-0.log", "--store", self.store, "--run-id", "saved")
+        for run in ("it", "saved"):
+            self.open_report(run)
+            if run == "it":
+                self.page.get_by_label("Axis").select_option("steps")
+            self.page.locator("#chart-metric-0 .plot").press("End")
+            self.assertEqual(self.page.inner_text("#chart-metric-0 .readout"), "step 40: 1", run)
+
     def test_one_bad_gpu_among_512_is_on_the_first_screen_and_in_the_map(self):
         _, url = self.collector()
         agents = []

@@ -1,18 +1,13 @@
 """Whatever may pass is tried again: a busy store, a renewed token, a proxy's ways."""
 
-import getpass
-import grp
-import os
-import socket
 import subprocess
 
 import minio
+import nginx
 from backends import InBucket
-from harness import AGENT, TRAINMETER, Case, free_port, stepping, tier, tool, wait_for
+from harness import AGENT, TRAINMETER, Case, stepping, tier
 from proxy import Proxy
 from test_access import TOKENS, Guarded
-
-NGINX = tool("services/sbin/nginx")
 
 
 @minio.s3
@@ -56,30 +51,11 @@ class Tokens(Guarded):
         self.assertEqual((self.result("taken")["namespace"], len(self.result("taken")["attempts"])), ("blue", 1))
 
 
-@tier("nginx", NGINX, "nginx")
+@tier("nginx", nginx.NGINX, "nginx")
 class Nginx(Case):
     def test_a_run_goes_through_it_with_its_default_limits(self):
-        port, (_, url) = free_port(), self.collector()
-        kinds = ("client_body", "proxy", "fastcgi", "scgi", "uwsgi")
-        (self.folder / "nginx.conf").write_text(f"""
-            user {getpass.getuser()} {grp.getgrgid(os.getgid()).gr_name};
-            daemon off; master_process off; pid nginx.pid; events {{}}
-            http {{
-                access_log off; {" ".join(f"{kind}_temp_path tmp;" for kind in kinds)}
-                server {{
-                    listen 127.0.0.1:{port}; http2 on;
-                    location / {{ grpc_pass {url.removeprefix("http://")}; }}
-                }}
-            }}
-        """)
-        nginx = self.start(NGINX, "-p", self.folder, "-c", "nginx.conf", "-e", "nginx.log")
-
-        def listens():
-            self.assertIsNone(nginx.poll(), nginx.poll() and nginx.stderr.read())
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", port)) == 0
-
-        wait_for(listens, "nginx")
+        address = self.collector()[1].removeprefix("http://")
+        port = nginx.serve(self, f"http2 on; location / {{ grpc_pass {address}; }}")
         # More than the 1 MiB that nginx allows a request.
         job = ["sh", "-c", 'head -c 3000000 /dev/urandom | od -An -tx8; "$@"', "sh", *stepping(100)]
         flags = ["--collector", f"127.0.0.1:{port}", "--run-id", "it", "--flush-timeout", "60s"]

@@ -68,6 +68,42 @@ class Chart(OnCluster):
             self.assertIn(expected, created)
         self.assertNotIn("AWS_SECRET_ACCESS_KEY", created)
 
+    def test_the_api_server_accepts_the_other_clouds_and_the_outlets(self):
+        gcs, azure = {"url": "gs://b/runs"}, {"url": "az://c/runs", "account": "acct", "clientId": "c1ient"}
+        outlets = {"notify": {"secret": "slack"}, "mlflow": {"trackingUri": "http://mlflow", "secret": "login"}}
+        for values, expected, absent in [
+            ({"store": {"kind": "gcs"}, "gcs": gcs}, ["value: gs://b/runs", "--instance-credentials"], "/gcs"),
+            (
+                {"store": {"archiveToGcs": True}, "gcs": gcs | {"credentials": "secret"}},
+                ["--archive-to=gs://b/runs", "/gcs/key.json", "secretName: gcs-secret"],
+                "--instance-credentials",
+            ),
+            (
+                {"store": {"kind": "azure"}, "azure": azure},
+                ['azure.workload.identity/use: "true"', "azure.workload.identity/client-id: c1ient", "value: acct"],
+                "AZURE_STORAGE_KEY",
+            ),
+            (
+                {"store": {"archiveToAzure": True}, "azure": azure | {"credentials": "secret"}},
+                ["--archive-to=az://c/runs", "name: azure-secret"],
+                "azure.workload.identity",
+            ),
+            (
+                outlets | {"grafana": {"enabled": True}},
+                [
+                    "TRAINMETER_WEBHOOK_URL",
+                    "--export-to=mlflow",
+                    "name: login",
+                    'grafana_dashboard: "1"',
+                    "GPUs in use",
+                ],
+                "--archive-to",
+            ),
+        ]:
+            rendered = helm("template", self.namespace, values)
+            created = self.kubectl("create --dry-run=server --warnings-as-errors -o yaml -f -", input=rendered)
+            self.assertEqual([words for words in [*expected, absent] if words in created], expected)
+
     def test_cert_manager_prometheus_and_old_clusters_are_rendered(self):
         values = {"tls": {"certManager": True}, "prometheus": {"enabled": True, "tokenSecret": "scraper"}}
         rendered = helm("template", "tools", values, "--kube-version", "1.28.3")
@@ -91,5 +127,7 @@ class Chart(OnCluster):
             ("colector.replicas=2", "colector"),
             ("collector.replicas=2", "ReadWriteMany"),
             ("store.kind=s3", "s3.url"),
+            ("gcs.url=gs://b", "store.archiveToGcs"),
+            ("store.kind=azure,azure.url=az://c,azure.account=a", "azure.clientId"),
         ]:
             self.assertIn(reason, call("helm", "template", CHART, "--set", setting, check=False).stderr)

@@ -2,7 +2,7 @@
 
 use crate::findings::is_the_jobs_own;
 use serde_json::Value;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use trainmeter_model::{CrashCause, Finding, GpuFigure, GpuResult, NodeFault, RunResult, Status};
 
 const LONGEST_MESSAGE: usize = 300;
@@ -46,8 +46,19 @@ fn is_fatal(finding: &Finding, gpu: Option<&GpuResult>) -> Option<bool> {
     }
 }
 
+/// Those on which the job failed: at its end, or in an attempt that was then replaced.
+fn nodes_of_failures(result: &RunResult) -> HashSet<&str> {
+    let (has_failed, mut members) = (matches!(result.status, Status::Failed | Status::Lost), HashSet::new());
+    let failed =
+        result.attempts.iter().rev().filter(|attempt| match members.insert(attempt.member.as_str()) {
+            true => has_failed,
+            false => attempt.exit_code != Some(0),
+        });
+    failed.map(|attempt| attempt.node.as_str()).collect()
+}
+
 pub fn of(result: &RunResult) -> Vec<NodeFault> {
-    let has_failed = matches!(result.status, Status::Failed | Status::Lost);
+    let failed = nodes_of_failures(result);
     let gpus = HashMap::<_, _>::from_iter(result.gpus.iter().map(|gpu| (gpu.uuid.as_str(), gpu)));
     let fault = |finding: &Finding, subject: &str| {
         let uuid = finding.evidence.get("gpu").and_then(Value::as_str).unwrap_or(subject);
@@ -58,8 +69,8 @@ pub fn of(result: &RunResult) -> Vec<NodeFault> {
             result.ranks.iter().find(|rank| rank.place.rank == number)?.place.node.clone()
         };
         let host = || Some(result.hosts.iter().find(|host| host.member.as_str() == subject)?.node.clone());
+        let node = finding.node.clone().or(gpu.map(|gpu| gpu.node.clone())).or_else(rank).or_else(host)?;
         Some(NodeFault {
-            node: finding.node.clone().or(gpu.map(|gpu| gpu.node.clone())).or_else(rank).or_else(host)?,
             kind: finding.kind.clone(),
             message: match subject == finding.subject {
                 true => brief(&finding.message),
@@ -67,7 +78,8 @@ pub fn of(result: &RunResult) -> Vec<NodeFault> {
             },
             gpu_uuid: gpu.map(|gpu| gpu.uuid.clone()),
             gpu_serial: gpu.and_then(|gpu| gpu.figures.get(GpuFigure::Serial).as_str().map(Into::into)),
-            is_failure: is_fatal && has_failed,
+            is_failure: is_fatal && failed.contains(&*node),
+            node,
         })
     };
     let all = result

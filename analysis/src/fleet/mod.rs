@@ -2,7 +2,7 @@
 //!
 //! [`usage_of`] takes from one result the little that both need.
 
-mod faults;
+pub(crate) mod faults;
 mod holdings;
 pub mod nodes;
 pub mod usage;
@@ -33,10 +33,7 @@ fn usage_of(result: &RunResult) -> RunUsage {
         .iter()
         .filter_map(|gpu| gpu.name.clone())
         .for_each(|name| *models.entry(name).or_default() += 1);
-    let is_named_after_it = result.command.iter().any(|word| {
-        let file = word.rsplit('/').next().unwrap_or(word);
-        file == result.name || file.rsplit_once('.').is_some_and(|(stem, _)| stem == result.name)
-    });
+    let costs = costs(result, gpu_hours);
     RunUsage {
         has_unseen_gpus: completeness.agents_seen < completeness.agents_expected.unwrap_or(0)
             || result.nodes().len() > result.nodes_of_agents().len(),
@@ -45,42 +42,50 @@ fn usage_of(result: &RunResult) -> RunUsage {
             .and_then(|goodput| Some(holdings::started_unix_s(result)? + goodput.startup_s?)),
         stalls_share: goodput.and_then(|goodput| share(goodput.stalls_s)),
         restarts_share: goodput.and_then(|goodput| share(goodput.restarts_s? - queued_s + goodput.redone_s)),
-        idle_share: idle_share(result),
+        idle_share: idle_share(result, &costs, gpu_hours),
         energy_j: energies.iter().copied().reduce(|a, b| a + b).map(tidy),
         has_all_energy: energies.len() == result.gpus.len(),
-        costs: costs(result, gpu_hours),
+        costs: costs.iter().take(MOST_COSTS).cloned().collect(),
         faults: faults::of(result),
         node_speeds: node_speeds(result),
-        command_checksum: is_named_after_it.then(|| crc32fast::hash(result.command.join("\0").as_bytes())),
+        command_checksum: crc32fast::hash(result.command.join("\0").as_bytes()),
         held,
     }
 }
 
-fn idle_share(result: &RunResult) -> Option<f64> {
-    let idle = result.findings.iter().filter(|finding| finding.kind == FindingKind::IDLE_GPU);
-    let count: usize = idle
-        .map(
-            |finding| {
-                if finding.subject == "all" { result.gpus.len() } else { faults::subjects(finding).len() }
-            },
-        )
-        .sum();
-    let was_checked = !result.gpus.is_empty() && !result.not_checked.contains_key(&FindingKind::IDLE_GPU);
-    (was_checked || count > 0).then(|| tidy(count as f64 / result.gpus.len().max(count) as f64))
+fn idle_share(result: &RunResult, costs: &[FindingCost], held_gpu_hours: f64) -> Option<f64> {
+    let idle = costs.iter().filter(|cost| cost.kind == FindingKind::IDLE_GPU).map(|cost| cost.gpu_hours);
+    let was_checked = !result.not_checked.contains_key(&FindingKind::IDLE_GPU);
+    let hours = idle.reduce(|a, b| a + b).or(was_checked.then_some(0.0))?;
+    (held_gpu_hours > 0.0).then(|| tidy((hours / held_gpu_hours).min(1.0)))
 }
 
+/// One for each kind and node, the costliest first.
 fn costs(result: &RunResult, held_gpu_hours: f64) -> Vec<FindingCost> {
-    let costs = result.findings.iter().filter_map(|finding| {
-        let cost = finding.cost.as_ref()?;
-        // A GPU is idle only while the job has it, and not while the job waits in a queue.
-        let gpu_hours =
-            if finding.kind == FindingKind::IDLE_GPU { cost.share * held_gpu_hours } else { cost.gpu_hours? };
-        let (kind, message) = (finding.kind.clone(), faults::brief(&finding.message));
-        Some(FindingCost { kind, message, gpu_hours: tidy(gpu_hours.min(held_gpu_hours)) })
+    let nodes = holdings::hours_of_nodes(result);
+    // A GPU is idle only while the job has it, and not while the job waits in a queue or runs elsewhere.
+    let gpus =
+        BTreeMap::from_iter(result.gpus.iter().filter_map(|gpu| Some((&*gpu.uuid, *nodes.get(&*gpu.node)?))));
+    let idle_hours =
+        |subject: &str| if subject == "all" { Some(held_gpu_hours) } else { gpus.get(subject).copied() };
+    let mut alike = BTreeMap::<_, Vec<_>>::new();
+    result
+        .findings
+        .iter()
+        .for_each(|finding| alike.entry((&finding.kind, &finding.node)).or_default().push(finding));
+    let costs = alike.into_iter().filter_map(|((kind, _), found)| {
+        // Idle GPUs add up. Several slow ones hold up the same steps.
+        let gpu_hours = match *kind == FindingKind::IDLE_GPU {
+            true => found.iter().flat_map(|finding| faults::subjects(finding)).filter_map(idle_hours).sum(),
+            false => found.iter().filter_map(|finding| finding.cost.as_ref()?.gpu_hours).reduce(f64::max)?,
+        };
+        let more =
+            if found.len() > 1 { format!("; and {} more like it", found.len() - 1) } else { String::new() };
+        let message = faults::brief(&found[0].message) + &more;
+        Some(FindingCost { kind: kind.clone(), message, gpu_hours: tidy(gpu_hours.min(held_gpu_hours)) })
     });
     let mut costs = Vec::from_iter(costs.filter(|cost| cost.gpu_hours > 0.0));
     costs.sort_by(|a, b| b.gpu_hours.total_cmp(&a.gpu_hours));
-    costs.truncate(MOST_COSTS);
     costs
 }
 

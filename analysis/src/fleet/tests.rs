@@ -19,7 +19,7 @@ fn run(id: &str, changes: Value) -> RunSummary {
 }
 
 fn attempt(node: &str, from_h: f64, to_h: f64) -> Value {
-    json!({"member": "worker-0", "node": node, "started_at": "", "span_s": [from_h * HOUR_S, to_h * HOUR_S], "gpus": 2})
+    json!({"member": "worker-0", "exit_code": 1, "node": node, "started_at": "", "span_s": [from_h * HOUR_S, to_h * HOUR_S], "gpus": 2})
 }
 
 fn gpu(node: &str, index: u32) -> Value {
@@ -149,7 +149,7 @@ fn a_node_is_blamed_only_for_what_points_at_it() {
 
 #[test]
 fn speed_is_held_only_against_like_work() {
-    let script = |size: &str| json!({"name": "train", "command": ["python", "train.py", size]});
+    let script = |size: &str| json!({"command": ["python", "train.py", size]});
     let rank = |node: &str, compute_s: f64| json!({"node": node, "compute_s": compute_s, "wait_s": 0.0});
     let runs = [
         on("a", 100.0, json!({})),
@@ -167,4 +167,19 @@ fn speed_is_held_only_against_like_work() {
     let rows = nodes(&runs);
     let speeds = Vec::from_iter(rows.iter().filter_map(|row| Some((&*row.node, row.speed?))));
     assert_eq!(speeds, [("h", 0.5), ("c", 0.8), ("a", 1.0), ("b", 1.0), ("g", 1.0)]);
+}
+
+#[test]
+fn after_a_move_a_failure_is_its_attempts_and_an_idle_gpu_costs_only_its_own_time() {
+    let moved = |first_code: i32, status: &str| {
+        let (mut first, mut faulty) = (attempt("a", 0.0, 3.0), gpu("a", 0));
+        (first["exit_code"], faulty["xids"]) = (first_code.into(), json!([48]));
+        let findings = json!([{"kind": "xid", "subject": "a0", "node": "a"}, {"kind": "idle_gpu", "subject": "a1", "node": "a"}]);
+        let (attempts, gpus) =
+            (json!([first, attempt("b", 5.0, 6.0)]), json!([faulty, gpu("a", 1), gpu("b", 0), gpu("b", 1)]));
+        [run("moved", json!({"status": status, "attempts": attempts, "gpus": gpus, "findings": findings}))]
+    };
+    assert_eq!([moved(1, "succeeded"), moved(0, "failed")].map(|runs| nodes(&runs)[0].failures), [1, 0]);
+    let total = &usage(&moved(1, "succeeded"), "name", 0.0, &[])["total"];
+    assert_eq!([&total["gpu_hours"], &total["idle_gpu_hours"]], [8.0, 3.0]);
 }

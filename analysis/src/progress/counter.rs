@@ -115,6 +115,10 @@ pub struct Counter {
 }
 
 impl Counter {
+    pub fn newest_count(&self) -> Option<i64> {
+        self.newest.as_ref().map(|newest| newest.count)
+    }
+
     pub fn note(&mut self, trouble: Trouble) {
         self.trouble = Some((self.trouble.map_or(trouble, |(known, _)| known.max(trouble)), 0));
     }

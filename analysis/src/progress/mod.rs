@@ -127,6 +127,8 @@ pub struct Progress {
     fact_watchers: BTreeMap<usize, LossWatcher>,
     /// By attempt.
     last_steps: BTreeMap<usize, i64>,
+    /// By attempt, the step after that one, which its counter still holds back.
+    newest_steps: BTreeMap<usize, i64>,
     /// By attempt, the rank that was heard of first, and its latest process.
     first_ranks: BTreeMap<usize, (u32, u32)>,
 }
@@ -195,13 +197,17 @@ impl Progress {
         });
         self.steps += 1;
         self.tracks[position].last_arrival = self.steps;
-        let counter = self.tracks[position].curves_key.clone();
+        let (counter, mut has_moved) = (self.tracks[position].curves_key.clone(), false);
         self.tracks[position].push(step, arrived_s, &mut |row, at_s| {
             self.curves.add_step(&counter, row, at_s);
             self.crashes.entry(index).and_modify(Crash::count_a_step);
             self.last_steps.insert(index, row.number);
+            has_moved = true;
             emit(row, at_s, attempt, sink);
         });
+        let is_news = has_moved || !self.last_steps.contains_key(&index);
+        self.newest_steps
+            .extend(self.tracks[position].newest_count().filter(|_| is_news).map(|count| (index, count)));
     }
 
     /// A metric that comes apart from any step, as the Trainer's do, is charted at the last one.
@@ -212,7 +218,7 @@ impl Progress {
                 &fact.name,
                 *value,
                 Some(at_s),
-                self.last_steps.get(&attempt).copied(),
+                self.newest_steps.get(&attempt).copied(),
             );
         }
     }

@@ -111,7 +111,7 @@ fn steps_at(
         let ends = ends.filter_map(|interval| Some(place(span(interval)?.1, interval.to_count)));
         span(first).map(|(from_s, _)| place(from_s, first.from_count)).into_iter().chain(ends).collect()
     });
-    of_each.collect()
+    of_each.filter(|stretch: &Vec<_>| !stretch.is_empty()).collect()
 }
 
 fn marks(measurement: &Measurement<'_>, span: &impl Fn(&Interval) -> Option<(f64, f64)>) -> Vec<Mark> {

@@ -160,6 +160,10 @@ impl Track {
         self.counter.push(step, arrived_s, &mut |line| self.summary.take(line, emit));
     }
 
+    pub fn newest_count(&self) -> Option<i64> {
+        self.counter.newest_count()
+    }
+
     pub fn begin_again(&mut self) {
         self.counter.begins_again = true;
     }

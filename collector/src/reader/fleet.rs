@@ -41,7 +41,10 @@ impl Fleet {
             .iter()
             .map(|(id, error)| format!("{id} cannot be read, and is left out: {error:#}"));
         let foreign = trainmeter_render::list::some_names(&all.foreign, MOST_NAMED);
-        let notes = notes.chain((!foreign.is_empty()).then(|| format!("left out, with a result that is damaged or not trainmeter's: {foreign}")));
+        let notes = notes.chain(
+            (!foreign.is_empty())
+                .then(|| format!("left out, with a result that is damaged or not trainmeter's: {foreign}")),
+        );
         Ok(Self { notes: notes.collect(), runs: reader.select(&all.runs, query).await?, since: query.since })
     }
 

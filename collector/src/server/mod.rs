@@ -7,6 +7,9 @@ use crate::access::Authenticators;
 use crate::ingest::Collector;
 use crate::jobs::{Jobs, count_unmeasured};
 use crate::listener::Listener;
+use crate::mlflow::Mlflow;
+use crate::outlets::{Outlets, Webhook};
+use crate::reader::RunReader;
 use crate::web::WebApp;
 use anyhow::Result;
 use hyper_util::rt::TokioIo;
@@ -17,6 +20,7 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::{Channel, Endpoint, Server};
 use tonic_health::ServingStatus;
+use trainmeter_model::Status;
 use trainmeter_proto::collector_server::SERVICE_NAME;
 use trainmeter_store::archive;
 use trainmeter_store::backend::Store;
@@ -37,6 +41,8 @@ pub struct Service {
     /// Whether only callers of this process's own user are let in.
     pub is_local: bool,
     pub archive: Option<Store>,
+    pub webhook: Option<Webhook>,
+    pub mlflow: Option<Mlflow>,
     pub drain_timeout: Duration,
 }
 
@@ -44,6 +50,7 @@ impl Service {
     /// Serves until `stop`, then stores and acknowledges what it has received.
     pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<()> {
         let collector = Collector::new(self.store.clone(), self.settings);
+        open_outlets(&collector, self.webhook, self.mlflow);
         let finished = self.archive.map(|to| archive::keep_copying(self.store, to, self.settings.lease));
         tokio::spawn(collector.clone().sweep(finished));
         self.jobs.clone().map(|jobs| tokio::spawn(count_unmeasured(jobs, collector.clone())));
@@ -96,10 +103,40 @@ impl Service {
     }
 }
 
+fn open_outlets(collector: &Arc<Collector>, webhook: Option<Webhook>, mlflow: Option<Mlflow>) {
+    if webhook.is_none() && mlflow.is_none() {
+        return;
+    }
+    let (settings, exports) = (collector.settings, mlflow.is_some());
+    let looks_out = (!settings.is_embedded).then(|| settings.sweep_interval());
+    let collector = collector.clone();
+    collector.crew.outlets.get_or_init(|| Outlets::new(&collector.store, webhook, exports));
+    tokio::spawn(async move {
+        let Some(outlets) = collector.crew.outlets.get() else { return };
+        let exporting = async {
+            if let Some((courier, mlflow)) = outlets.exports.as_ref().zip(mlflow.as_ref()) {
+                courier.keep_sending(looks_out, |letter, _| export(&collector, mlflow, letter.run)).await
+            }
+        };
+        tokio::join!(outlets.keep_telling(looks_out), exporting);
+    });
+}
+
+async fn export(collector: &Collector, mlflow: &Mlflow, id: String) -> Result<()> {
+    // One that has been reopened or removed since needs no copy now.
+    if let Some(view) = collector.view(&id).await?.filter(|view| view.result.status != Status::Running) {
+        let exported = mlflow.export(&view).await?;
+        tracing::info!("{id}: exported to {}", exported.url);
+        exported.warning.inspect(|warning| tracing::warn!("{id}: {warning}"));
+    }
+    Ok(())
+}
+
 /// A collector in this process. It speaks the same gRPC, but over a pipe in
 /// memory: a port would let any other user of the machine write to the store.
-pub fn embed(store: Store) -> Channel {
+pub fn embed(store: Store, webhook: Option<Webhook>) -> Channel {
     let collector = Collector::new(store, Settings::EMBEDDED);
+    open_outlets(&collector, webhook, None);
     tokio::spawn(collector.clone().sweep(None));
     let (connect, connections) = tokio::sync::mpsc::channel(1);
     let incoming = ReceiverStream::new(connections).map(io::Result::Ok);

@@ -17,6 +17,11 @@ fn terms_in(text: &str) -> Vec<&str> {
     }
 }
 
+fn words_in(text: &str) -> Vec<String> {
+    let quoted = shlex::split(text).filter(|_| text.contains(['"', '\'']));
+    quoted.unwrap_or_else(|| text.split_whitespace().map(Into::into).collect())
+}
+
 impl ListForm {
     pub fn get(&self, name: &str) -> &str {
         self.0.iter().rfind(|(own, _)| own == name).map_or("", |(_, value)| value)
@@ -37,6 +42,11 @@ impl ListForm {
     pub fn list(&self, name: &str) -> Vec<String> {
         let parts = self.0.iter().filter(|(own, _)| own == name).flat_map(|(_, value)| value.split(','));
         parts.map(str::trim).filter(|part| !part.is_empty()).map(Into::into).collect()
+    }
+
+    /// Those of the search. Quotes keep a value with blanks together, as in a shell.
+    pub fn words(&self) -> Vec<String> {
+        words_in(self.get("q"))
     }
 
     pub fn query(&self) -> Result<RunQuery, String> {
@@ -60,9 +70,9 @@ impl ListForm {
                 "where" => terms_in(value).into_iter().try_for_each(|term| query.add_term(term.trim()))?,
                 "q" => {
                     let (terms, words): (Vec<_>, Vec<_>) =
-                        value.split_whitespace().partition(|word| RunQuery::is_term(word));
-                    terms.into_iter().flat_map(terms_in).try_for_each(|term| query.add_term(term))?;
-                    query.words.extend(words.into_iter().map(Into::into));
+                        words_in(value).into_iter().partition(|word| RunQuery::is_term(word));
+                    terms.iter().flat_map(|text| terms_in(text)).try_for_each(|term| query.add_term(term))?;
+                    query.words.extend(words);
                 }
                 _ => {
                     return Err(format!(

@@ -6,11 +6,12 @@ use super::plan::{Action, CaughtUp, Written};
 use anyhow::{Result, ensure};
 use std::time::Duration;
 use trainmeter_analysis::Outline;
-use trainmeter_model::RunResult;
+use trainmeter_model::{RunResult, Status};
 use trainmeter_render::summary;
 use trainmeter_store::backend::layout;
 use trainmeter_store::derive::{self, Derivation, Writes};
 use trainmeter_store::records::{Listing, pack};
+use trainmeter_store::result_file::{self, Stored};
 use trainmeter_store::survey::{Since, Survey};
 use trainmeter_store::{now_unix_s, report_csv};
 
@@ -54,6 +55,7 @@ impl Worker {
                 let (derivation, outline) = (held.derivation()?, run.fold.unwrap_or_default().outline);
                 let result = derivation.publish(survey, &mut self.result_tag, now).await?;
                 self.note_written(outline, &result);
+                self.tell(&result).await?;
                 // Another replica may have written a result that knows more. One that leaves looks afterwards.
                 let is_leaving = self.run.is_leaving(&crew.settings);
                 return Ok(!is_leaving && now.unix_s - self.shared_at_s < crew.settings.lease.as_secs_f64());
@@ -63,6 +65,7 @@ impl Worker {
                 let result = derivation.conclude(now).await?;
                 self.note_written(derivation.outline(now), &result);
                 self.result_tag = None;
+                self.tell(&result).await?;
             }
         }
         if let (Action::Fold | Action::Seal | Action::Finish, Some(derivation)) = (action, &held.derivation) {
@@ -97,10 +100,18 @@ impl Worker {
     }
 
     pub(super) async fn close(&mut self, held: &mut HeldFold) -> Result<Closing> {
-        let (store, id) = (&self.crew.store, &self.id);
-        // Whoever wrote the files may have died before the report.
+        let (crew, id) = (self.crew.clone(), &self.id.clone());
+        let store = &crew.store;
+        // Whoever wrote the files may have died before the report, or before telling anybody.
         let needs_report = self.reported.take() != Some(self.results)
             && (self.run.turn.is_some() || store.exists(&layout::open_marker(id)).await?);
+        if needs_report
+            && !self.has_told_the_end
+            && crew.outlets.get().is_some()
+            && let Some(Stored::Ours(result)) = result_file::stored(store, id).await?
+        {
+            self.tell(&result).await?;
+        }
         if needs_report && !self.crew.settings.is_embedded && report_csv::is_large(store).await? {
             return Ok(Closing::AwaitsReport);
         }
@@ -122,6 +133,7 @@ impl Worker {
         }
         if derive::close(store, id).await? {
             self.crew.announce(id);
+            self.has_told_the_end = false;
             return Ok(Closing::Done);
         }
         self.run.is_behind = Some(true);
@@ -138,6 +150,15 @@ impl Worker {
                 Closing::FilesSpoilt
             }
         })
+    }
+
+    async fn tell(&mut self, result: &RunResult) -> Result<()> {
+        self.has_told_the_end = false;
+        if let Some(outlets) = self.crew.outlets.get() {
+            outlets.note(&self.crew.store, result, &mut self.told).await?;
+        }
+        self.has_told_the_end = result.status != Status::Running;
+        Ok(())
     }
 
     fn note_written(&mut self, outline: Outline, result: &RunResult) {

@@ -1,6 +1,7 @@
 //! What all the workers of one collector share.
 
 use super::folds::Folds;
+use crate::outlets::Outlets;
 use crate::settings::Settings;
 use anyhow::Result;
 use std::collections::BTreeSet;
@@ -18,6 +19,7 @@ pub struct Crew {
     pub store: Store,
     pub settings: Settings,
     pub folds: Folds,
+    pub outlets: OnceLock<Outlets>,
     /// Since when agents have had a way to be heard.
     listening_since: Mutex<Option<Instant>>,
     takeovers: Semaphore,
@@ -32,6 +34,7 @@ impl Crew {
             store,
             settings,
             folds: Folds::default(),
+            outlets: OnceLock::new(),
             listening_since: Mutex::new(Some(Instant::now())),
             takeovers: Semaphore::new(TAKEOVERS_AT_ONCE),
             unreported: Default::default(),

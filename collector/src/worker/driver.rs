@@ -4,6 +4,7 @@ use super::crew::Crew;
 use super::folds::{HeldFold, SharedFold};
 use super::handover::Handover;
 use super::plan::{self, Action, Ask, RunState, plan};
+use crate::outlets::Told;
 use anyhow::{Result, ensure};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -64,6 +65,9 @@ pub struct Worker {
     /// How many results it has written, and which of them is in the report.
     pub(super) results: u64,
     pub reported: Option<u64>,
+    pub(super) told: Told,
+    /// The outlets have heard of the last result that it has written, and that was of the run's end.
+    pub(super) has_told_the_end: bool,
     /// Closing has found its files spoilt, and it has not paused since.
     was_spoilt: bool,
     /// The last that it has answered, and when it began to.
@@ -89,6 +93,8 @@ impl Worker {
             summary: None,
             results: 0,
             reported: None,
+            told: Told::default(),
+            has_told_the_end: false,
             was_spoilt: false,
             answered: None,
             left_after: None,

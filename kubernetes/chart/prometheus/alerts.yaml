@@ -16,7 +16,7 @@ groups:
         annotations:
           summary: "{{ $labels.run }} trains on with a loss that is not a finite number"
       - alert: TrainingHardwareIsFaulty
-        expr: max by (run, name, run_namespace, kind) (trainmeter_run_findings{kind=~"slow_gpu|xid|ecc|nvlink_down|network_errors"}) > 0
+        expr: max by (run, name, run_namespace, kind) (trainmeter_run_findings{kind=~"gpu_lost|slow_gpu|xid|ecc|nvlink_down|network_errors"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -123,3 +123,32 @@ spec:
 {{- end }}
 {{- end }}
 {{- end }}
+
+{{/* The cloud that has the store or its archive, if any: s3, gcs or azure. */}}
+{{- define "cloud" -}}
+{{- $flags := dict "s3" "archiveToS3" "gcs" "archiveToGcs" "azure" "archiveToAzure" }}
+{{- $used := list }}
+{{- range $cloud, $flag := $flags }}
+{{- $archives := get $.Values.store $flag }}
+{{- $isUsed := or $archives (eq $.Values.store.kind $cloud) }}
+{{- $url := (get $.Values $cloud).url }}
+{{- if and $isUsed (not $url) }}
+{{- fail (printf "%s.url is needed for store.kind=%s and for store.%s" $cloud $cloud $flag) }}
+{{- else if and $url (not $isUsed) }}
+{{- fail (printf "%s.url would not be used; set store.kind=%s or store.%s=true" $cloud $cloud $flag) }}
+{{- else if and $archives (ne $.Values.store.kind "volume") }}
+{{- fail (printf "store.%s copies from a volume; with store.kind=%s the runs are in a bucket already" $flag $.Values.store.kind) }}
+{{- else if $isUsed }}
+{{- $used = append $used $cloud }}
+{{- end }}
+{{- end }}
+{{- if gt (len $used) 1 }}
+{{- fail "a collector has one archive; set only one store.archiveTo… to true" }}
+{{- end }}
+{{- join "" $used }}
+{{- end }}
+
+{{/* Whether the collector reaches Azure with a workload identity. */}}
+{{- define "hasAzureIdentity" -}}
+{{- if and (eq (include "cloud" .) "azure") (eq .Values.azure.credentials "workloadIdentity") }}true{{ end }}
+{{- end }}

@@ -1,17 +1,17 @@
 {{- $name := include "name" . }}
 {{- $onVolume := eq .Values.store.kind "volume" }}
-{{- $usesS3 := or (not $onVolume) .Values.store.archiveToS3 }}
+{{- $cloud := include "cloud" . }}
+{{- $bucket := ternary (dict) (get .Values $cloud) (empty $cloud) }}
+{{- $hasGoogleKey := and (eq $cloud "gcs") (eq .Values.gcs.credentials "secret") }}
 {{- $isShared := or (not $onVolume) .Values.volume.nfs.server (eq .Values.volume.accessMode "ReadWriteMany") }}
 {{- $replicas := ternary (ternary 1 2 (not $isShared)) .Values.collector.replicas (kindIs "invalid" .Values.collector.replicas) }}
 {{- $tokens := ternary (printf "%s-token" $name) .Values.auth.tokensSecret (and (empty .Values.auth.tokensSecret) (not .Values.clusterScoped)) }}
-{{- if and $usesS3 (not .Values.s3.url) }}
-{{- fail "s3.url is needed for store.kind=s3 and for store.archiveToS3" }}
-{{- else if and .Values.s3.url (not $usesS3) }}
-{{- fail "s3.url would not be used; set store.kind=s3 or store.archiveToS3=true" }}
-{{- else if and .Values.store.archiveToS3 (not $onVolume) }}
-{{- fail "store.archiveToS3 copies from a volume; with store.kind=s3 the runs are there already" }}
+{{- if and (eq $cloud "azure") (not .Values.azure.account) }}
+{{- fail "azure.account must name the storage account" }}
+{{- else if and (include "hasAzureIdentity" .) (not .Values.azure.clientId) }}
+{{- fail "azure.clientId must name the managed identity, unless azure.credentials=secret" }}
 {{- else if and (gt (int $replicas) 1) (not $isShared) }}
-{{- fail "several replicas need store.kind=s3, volume.nfs or volume.accessMode=ReadWriteMany" }}
+{{- fail "several replicas need a bucket, volume.nfs or volume.accessMode=ReadWriteMany" }}
 {{- end }}
 apiVersion: apps/v1
 kind: Deployment
@@ -29,6 +29,9 @@ spec:
     metadata:
       labels:
         {{- include "selector" (list . "collector") | nindent 8 }}
+        {{- if include "hasAzureIdentity" . }}
+        azure.workload.identity/use: "true"
+        {{- end }}
       annotations:
         traffic.sidecar.istio.io/excludeInboundPorts: "7447,8443"
     spec:
@@ -40,8 +43,15 @@ spec:
           {{- include "container" . | nindent 10 }}
           args:
             - collector
-            {{- if .Values.store.archiveToS3 }}
-            - --archive-to={{ .Values.s3.url }}
+            {{- if and $onVolume $cloud }}
+            - --archive-to={{ $bucket.url }}
+            {{- end }}
+            {{- if and (eq $cloud "gcs") (not $hasGoogleKey) }}
+            # GKE gives a pod its identity through the metadata server.
+            - --instance-credentials
+            {{- end }}
+            {{- if .Values.mlflow.trackingUri }}
+            - --export-to=mlflow
             {{- end }}
             - --listen=:7447
             # Firewalls that let the API server reach the webhook let it reach this port too.
@@ -60,7 +70,7 @@ spec:
             - --token-file=/tokens/tokens
             {{- end }}
           env:
-            {{- if $usesS3 }}
+            {{- if eq $cloud "s3" }}
             - {name: AWS_REGION, value: {{ quote .Values.s3.region }}}
             - {name: AWS_ENDPOINT_URL, value: {{ quote .Values.s3.endpoint }}}
             {{- if .Values.s3.ca }}
@@ -75,10 +85,34 @@ spec:
             {{- end }}
             {{- end }}
             {{- end }}
+            {{- if $hasGoogleKey }}
+            - {name: GOOGLE_APPLICATION_CREDENTIALS, value: /gcs/{{ .Values.gcs.secret.key }}}
+            {{- end }}
+            {{- if eq $cloud "azure" }}
+            - {name: AZURE_STORAGE_ACCOUNT, value: {{ quote .Values.azure.account }}}
+            - {name: AZURE_STORAGE_ENDPOINT, value: {{ quote .Values.azure.endpoint }}}
+            {{- if eq .Values.azure.credentials "secret" }}
+            - name: AZURE_STORAGE_KEY
+              valueFrom: {secretKeyRef: {{ toJson .Values.azure.secret }}}
+            {{- end }}
+            {{- end }}
+            {{- if .Values.notify.secret }}
+            - name: TRAINMETER_WEBHOOK_URL
+              valueFrom: {secretKeyRef: {name: {{ quote .Values.notify.secret }}, key: url}}
+            - name: TRAINMETER_PAGES_URL
+              value: {{ .Values.notify.pagesUrl | default (printf "https://%s:7448" (include "host" (list . "collector"))) | quote }}
+            {{- end }}
+            {{- if .Values.mlflow.trackingUri }}
+            - {name: MLFLOW_TRACKING_URI, value: {{ quote .Values.mlflow.trackingUri }}}
+            - {name: MLFLOW_EXPERIMENT_NAME, value: {{ quote .Values.mlflow.experiment }}}
+            {{- end }}
             {{- range $name, $value := .Values.collector.env }}
             - {name: {{ quote $name }}, value: {{ quote $value }}}
             {{- end }}
-            - {name: TRAINMETER_STORE, value: "{{ if $onVolume }}/store/{{ .Values.volume.folder }}{{ else }}{{ .Values.s3.url }}{{ end }}"}
+            - {name: TRAINMETER_STORE, value: "{{ if $onVolume }}/store/{{ .Values.volume.folder }}{{ else }}{{ $bucket.url }}{{ end }}"}
+          {{- with .Values.mlflow.secret }}
+          envFrom: [{secretRef: {name: {{ quote . }}}}]
+          {{- end }}
           ports:
             - {name: grpc, containerPort: 7447}
             - {name: https, containerPort: 8443}
@@ -94,7 +128,13 @@ spec:
             {{- if .Values.s3.ca }}
             - {name: s3, mountPath: /s3, readOnly: true}
             {{- end }}
+            {{- if $hasGoogleKey }}
+            - {name: gcs, mountPath: /gcs, readOnly: true}
+            {{- end }}
       volumes:
+        {{- if $hasGoogleKey }}
+        - {name: gcs, secret: {secretName: {{ quote .Values.gcs.secret.name }}}}
+        {{- end }}
         - {name: tls, secret: {secretName: {{ $name }}-tls}}
         {{- if $onVolume }}
         - {name: store, persistentVolumeClaim: {claimName: {{ .Values.volume.existingClaim | default (printf "%s-store" $name) }}}}

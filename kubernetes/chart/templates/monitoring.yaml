@@ -25,3 +25,11 @@ kind: PrometheusRule
 metadata: {{ toJson $metadata }}
 spec: {{ .Files.Get "prometheus/alerts.yaml" | fromYaml | toJson }}
 {{- end }}
+{{- if .Values.grafana.enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{ include "metadata" (list . "dashboard") | fromYaml | merge (dict "labels" (deepCopy .Values.grafana.labels)) | toJson }}
+data:
+  trainmeter.json: {{ .Files.Get "grafana/dashboard.json" | quote }}
+{{- end }}

@@ -6,7 +6,8 @@ kind: ServiceAccount
 metadata:
   {{- include "metadata" (list $ $component) | nindent 2 }}
   {{- if eq $component "collector" }}
-  annotations: {{ toJson $.Values.collector.serviceAccount.annotations }}
+  {{- $identity := ternary (dict) (dict "azure.workload.identity/client-id" $.Values.azure.clientId) (empty (include "hasAzureIdentity" $)) }}
+  annotations: {{ toJson (merge $identity $.Values.collector.serviceAccount.annotations) }}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

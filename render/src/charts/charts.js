@@ -54,9 +54,16 @@
     return null;
   }
 
-  function moved(points, timeline, from, to) {
-    const all = points.map(([at, ...values]) => [convert(timeline, from, to, at), ...values]);
-    return all.filter(([at]) => at !== null);
+  // The stretch of training that is nearest to a time, and the nearest time in it.
+  function inTraining({ steps_at }, at) {
+    const places = steps_at.map((stretch, index) => ({ index, at: clamp(at, stretch[0][0], stretch.at(-1)[0]) }));
+    return places.reduce((best, place) => (Math.abs(place.at - at) < Math.abs(best.at - at) ? place : best), places[0]) ?? { at };
+  }
+
+  // What comes with the steps belongs to one, also if it was printed a moment after the last.
+  function moved(points, timeline, from, to, isOfSteps) {
+    const place = (at) => convert(timeline, from, to, isOfSteps && from === "seconds" && to !== from ? inTraining(timeline, at).at : at);
+    return points.map(([at, ...values]) => [place(at), ...values]).filter(([at]) => at !== null);
   }
 
   // A chart takes the chosen axis if all its lines can, and otherwise one that they share.
@@ -64,7 +71,7 @@
     const chart = JSON.parse(figure.dataset.chart);
     const fits = (line, axis) => line.axis === axis || (timelines[line.timeline].steps_at.length > 0 && ["seconds", "steps"].includes(line.axis));
     const axis = [byId("axis")?.value ?? "seconds", "steps"].find((one) => chart.lines.every((line) => fits(line, one))) ?? chart.lines[0].axis;
-    const lines = chart.lines.map((line) => ({ ...line, points: moved(line.points, timelines[line.timeline], line.axis, axis) }));
+    const lines = chart.lines.map((line) => ({ ...line, points: moved(line.points, timelines[line.timeline], line.axis, axis, chart.is_of_steps) }));
     for (const picker of document.querySelectorAll(".picker")) {
       const points = chart.picks[picker.value]?.map(([at, value]) => [at, value, value, value]);
       const name = picker.selectedOptions[0]?.text;
@@ -124,11 +131,11 @@
   }
 
   function drawLine(area, line, { axis, is_of_steps, scale: { x, y } }) {
-    const restarts = axis === "seconds" ? timelines[line.timeline ?? 0].steps_at.slice(1).map((stretch) => stretch[0]?.[0]) : [];
+    const stretchOf = (at) => (axis === "seconds" ? inTraining(timelines[line.timeline ?? 0], at).index : 0);
     const stretches = [];
     line.points.forEach((point, index) => {
       const distance = point[0] - line.points[index - 1]?.[0];
-      const isJoined = is_of_steps ? !restarts.some((at) => point[0] - distance < at && at <= point[0]) : distance <= line.reach;
+      const isJoined = is_of_steps ? stretchOf(point[0] - distance) === stretchOf(point[0]) : distance <= line.reach;
       if (distance >= 0 && isJoined) stretches.at(-1).push(point);
       else stretches.push([point]);
     });

@@ -111,7 +111,8 @@ impl Chart {
             id,
             title: crate::cut(title, 80),
             from_zero: true,
-            is_tall: false, is_of_steps: false,
+            is_tall: false,
+            is_of_steps: false,
             lines,
             picks: BTreeMap::new(),
         }

@@ -84,7 +84,9 @@ impl RunCharts<'_> {
     }
 
     pub fn rate(&self) -> Option<Chart> {
-        Some(Chart { is_tall: true, is_of_steps: true,
+        Some(Chart {
+            is_tall: true,
+            is_of_steps: true,
             ..Self::chart("rate".into(), self.details.rate.as_ref()?, self.axis_of_steps())
         })
     }

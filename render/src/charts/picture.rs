@@ -107,7 +107,9 @@ fn draw(chart: &Chart, timeline: &Timeline, svg: &mut String) -> Result<(), Box<
         let (points, colour) = (thinned(&line.points), colour(line.colour));
         let distances = Vec::from_iter(points.windows(2).map(|pair| pair[1][0] - pair[0][0]));
         let longest = BREAK_DISTANCES * trainmeter_analysis::median(distances).unwrap_or(0.0);
-        for stretch in points.chunk_by(|a, b| b[0] - a[0] <= longest || (chart.is_of_steps && timeline.steps_at.len() <= 1)) {
+        for stretch in points
+            .chunk_by(|a, b| b[0] - a[0] <= longest || (chart.is_of_steps && timeline.steps_at.len() <= 1))
+        {
             let edge = |index: usize| stretch.iter().map(move |point| (x(point[0]), point[index]));
             plot.draw_series([Polygon::new(Vec::from_iter(edge(3).chain(edge(1).rev())), colour.mix(0.2))])?;
             plot.draw_series([PathElement::new(Vec::from_iter(edge(2)), colour.stroke_width(2))])?;

@@ -38,7 +38,8 @@ fn map(map: &RankMap, result: &RunResult) -> Markup {
         let found = result.ranks.iter().find(|one| one.place.rank == Some(rank));
         cut(&found.map_or(format!("rank {rank}"), |one| one.place.title()), 60)
     };
-    let is_telling = map.rows.len() <= FEW_RANKS || result.findings.iter().any(|one| one.subject.starts_with("rank "));
+    let is_telling =
+        map.rows.len() <= FEW_RANKS || result.findings.iter().any(|one| one.subject.starts_with("rank "));
     html! { details #rank-map open[is_telling] {
         summary { "Each rank's own work, against its peers'" }
         p.hint {

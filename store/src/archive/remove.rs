@@ -4,7 +4,7 @@ use crate::backend::{Store, layout};
 use crate::folder::RunFolder;
 use crate::hold::{Hold, Need};
 use crate::records::{self, Listing};
-use crate::{catalog, history, owner};
+use crate::{catalog, history, outbox, owner};
 use anyhow::{Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use trainmeter_model::{Lease, RunSummary, Status};
@@ -78,6 +78,7 @@ pub(super) async fn delete_ours(
     }
     store.delete(&layout::open_marker(id)).await?;
     store.stamp(id, false).await?;
+    outbox::forget(store, id).await?;
 
     // A writer stores first and looks for these two second, so one of us sees the other.
     if !Listing::of(store, id).await?.is_empty() {

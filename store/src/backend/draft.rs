@@ -25,7 +25,7 @@ impl std::fmt::Display for Unable {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(
             formatter,
-            "its file system cannot {}; if it is a mounted bucket, name the bucket as s3://BUCKET/PREFIX",
+            "its file system cannot {}; if it is a mounted bucket, name the bucket as s3://BUCKET/PREFIX, or with gs:// or az://",
             self.0
         )
     }

@@ -32,7 +32,7 @@ pub struct HttpRefusal {
     body: Option<ErrorBody>,
 }
 
-/// The XML in which S3 explains an error.
+/// The XML in which a bucket's server explains an error.
 #[derive(Debug, serde::Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct ErrorBody {
@@ -58,7 +58,8 @@ impl HttpRefusal {
 
     fn is_about_one_file(&self) -> bool {
         self.body.as_ref().is_some_and(|ErrorBody { code, .. }| {
-            ["AccessDenied", "InvalidObjectState"].contains(&&**code) || code.starts_with("KMS")
+            ["AccessDenied", "InvalidObjectState", "BlobArchived"].contains(&&**code)
+                || code.starts_with("KMS")
         })
     }
 }
@@ -87,12 +88,12 @@ pub fn plainly(error: Error) -> anyhow::Error {
     let address = whole.split(' ').find_map(|word| url::Url::parse(word).ok().filter(url::Url::has_host));
     let advice = match tls {
         Some(InvalidCertificate(CertificateError::UnknownIssuer)) => {
-            "; AWS_CA_BUNDLE names a private authority"
+            "; for S3, AWS_CA_BUNDLE names a private authority, and otherwise SSL_CERT_FILE does"
         }
         _ => "",
     };
     let message = match (refusal.and_then(|refusal| refusal.body.as_ref()).or(quoted.as_ref()), address) {
-        (Some(ErrorBody { code, message }), _) => format!("{code}: {message}"),
+        (Some(ErrorBody { code, message }), _) => format!("{code}: {}", message.lines().next().unwrap_or("")),
         (None, Some(url)) => format!("{}: {root}{advice}", url.origin().ascii_serialization()),
         (None, None) => root,
     };

@@ -16,10 +16,14 @@ pub const INDEX: &str = ".trainmeter/index.v1.jsonl.zst";
 pub const STAMPS: &str = ".trainmeter/stamps";
 /// In a large store, a note for each recent rewriting of the report, by which its writers notice each other.
 pub const REPORT_NOTES: &str = ".trainmeter/reported";
+/// By destination, what is still to be sent there.
+pub const OUTBOX: &str = ".trainmeter/outbox";
+/// By run, a file for each event that has been put in an outbox.
+pub const TOLD: &str = ".trainmeter/told";
 pub const WRITE_CHECKS: &str = ".trainmeter/checks";
 pub const COMMON: &str = ".trainmeter";
-pub const COMMON_FOLDERS: [&str; 8] =
-    [COMMON, REPORT_NOTES, HISTORY, OPEN_RUNS, RUN_KEYS, LAUNCHES, HOLDS, WRITE_CHECKS];
+pub const COMMON_FOLDERS: [&str; 10] =
+    [COMMON, REPORT_NOTES, HISTORY, OPEN_RUNS, RUN_KEYS, LAUNCHES, HOLDS, OUTBOX, TOLD, WRITE_CHECKS];
 
 // Within a run's folder.
 pub const RECORDS: &str = "records";

@@ -42,6 +42,13 @@ impl Store {
             .map_err(plainly)
     }
 
+    /// The files that are directly in a folder, and when each was written.
+    pub async fn modified_unix_s(&self, folder: &str) -> Result<BTreeMap<String, f64>> {
+        let (parent, name) = folder.rsplit_once('/').unwrap_or(("", folder));
+        let found = self.between(parent, &format!("{name}/!"), &format!("{name}/~")).await?.into_iter();
+        Ok(found.map(|(path, file)| (path[name.len() + 1..].to_owned(), file.modified_unix_s)).collect())
+    }
+
     pub async fn files(&self, folder: &str) -> Result<Vec<String>> {
         Ok(self.sizes(folder).await?.into_keys().collect())
     }
@@ -154,8 +161,15 @@ impl Store {
             else {
                 break;
             };
+            // Not every server starts where it is asked to.
+            if path <= after {
+                continue;
+            }
             let modified_unix_s = file.last_modified.timestamp_millis() as f64 / 1e3;
-            found.insert(path.to_owned(), Found { size_bytes: file.size, modified_unix_s, tag: file.e_tag });
+            found.insert(
+                path.to_owned(),
+                Found { size_bytes: file.size, modified_unix_s, tag: super::unquoted(file.e_tag) },
+            );
         }
         Ok(found)
     }

@@ -1,4 +1,4 @@
-//! Where a store is: a path, `file://` or `s3://bucket/prefix`.
+//! Where a store is: a path, `file://`, or a bucket such as `s3://bucket/prefix`.
 
 use object_store::path::Path as Key;
 use std::fmt;

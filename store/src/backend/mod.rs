@@ -39,6 +39,11 @@ fn replace_tagged(draft: &Draft) -> Result<Option<String>> {
     draft.replace().map(|()| draft.file.metadata().ok().as_ref().map(directory::tag))
 }
 
+/// Azure has quotes around an ETag in its answer to a write, and none in a listing.
+fn unquoted(tag: Option<String>) -> Option<String> {
+    tag.map(|tag| tag.trim_matches('"').into())
+}
+
 #[derive(Clone)]
 pub struct Store {
     objects: Arc<dyn ObjectStore>,
@@ -52,7 +57,7 @@ pub enum Access {
     Read,
     /// Creates a directory that is not there.
     Write,
-    /// The same, for the second store of a command, which may have S3 settings of its own.
+    /// The same, for the second store of a command, which may have settings of its own.
     Archive,
 }
 
@@ -227,7 +232,9 @@ impl Store {
         let key = Key::parse(path)?;
         match self.write_in_directory(&key, content.clone(), replace_tagged).await? {
             Some(tag) => Ok(tag),
-            None => self.objects.put(&key, content.into()).await.map(|put| put.e_tag).map_err(plainly),
+            None => {
+                self.objects.put(&key, content.into()).await.map(|put| unquoted(put.e_tag)).map_err(plainly)
+            }
         }
     }
 
@@ -264,11 +271,13 @@ impl Store {
         }
     }
 
-    /// In a bucket, this takes one request for each thousand.
+    /// On S3 and Azure, one request deletes hundreds.
     pub async fn delete_all(&self, paths: Vec<String>) -> Result<()> {
         if self.directory.is_none() {
             let keys = paths.iter().map(Key::parse).collect::<Result<Vec<_>, _>>()?;
             let deleted = self.objects.delete_stream(stream::iter(keys).map(Ok).boxed());
+            let deleted =
+                deleted.filter(|outcome| std::future::ready(!outcome.as_ref().is_err_and(is_absent)));
             return deleted.try_for_each(async |_| Ok(())).await.map_err(plainly);
         }
         for path in paths {

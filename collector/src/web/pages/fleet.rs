@@ -16,7 +16,7 @@ const MOST_BARS: usize = 12;
 
 /// A reader who wants all time clears the field.
 fn of_a_month(mut form: ListForm) -> ListForm {
-    if form.0.iter().all(|(name, value)| name != "since" && !value.contains("since=")) {
+    if form.0.iter().all(|(name, value)| name != "since" && name != "until" && !value.contains("since=")) {
         form.0.push(("since".into(), "30d".into()));
     }
     form

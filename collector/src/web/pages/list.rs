@@ -6,6 +6,7 @@ use crate::web::{ListForm, WebApp};
 use axum::extract::{Query, State};
 use axum::response::Response;
 use maud::{Markup, html};
+use std::collections::BTreeMap;
 use trainmeter_model::text::{self, duration, plural};
 use trainmeter_model::{RunQuery, RunSummary, Status};
 use trainmeter_render::charts::of_runs::short_commit;
@@ -38,26 +39,43 @@ fn date(run: &RunSummary) -> String {
         .unwrap_or("–".into())
 }
 
-/// The filters that a trend can keep. Words and a status could hide its newest run.
-fn trend_link(run: &RunSummary, filter: &ListForm) -> String {
-    let terms =
-        Vec::from_iter(filter.get("q").split_whitespace().filter(|word| RunQuery::is_term(word))).join(" ");
-    let kept = filter.without(&["name", "q", "sort", "skip", "status"]);
-    link("/trend", [("name", &*run.name), ("q", &terms)].into_iter().chain(kept))
+/// With the filters that a trend can keep, since words and a status could hide its newest run. Branches are not mixed.
+pub fn trend_link(name: &str, labels: &BTreeMap<String, String>, filter: &ListForm) -> String {
+    let mut terms = Vec::from_iter(filter.words().into_iter().filter(|word| RunQuery::is_term(word)));
+    let is_free = filter.0.iter().all(|(_, value)| !value.contains("branch"));
+    terms.extend(labels.get("branch").filter(|_| is_free).map(|branch| format!("branch={branch}")));
+    let quoted = |term: &String| {
+        if term.contains([' ', '"', '\'']) {
+            shlex::try_quote(term).unwrap_or_default().into()
+        } else {
+            term.clone()
+        }
+    };
+    let terms = Vec::from_iter(terms.iter().map(quoted)).join(" ");
+    link(
+        "/trend",
+        [("name", name), ("q", &terms)]
+            .into_iter()
+            .chain(filter.without(&["name", "q", "sort", "skip", "status"])),
+    )
 }
 
 fn row(run: &RunSummary, filter: &ListForm) -> Markup {
     let labels =
         run.labels.iter().map(|(key, value)| html! { span.label { (cut(key, 60)) "=" (cut(value, 120)) } });
     let more_nodes = (run.nodes.len() > MOST_NODES).then(|| html! { a href=(link("/nodes", [("q", &*format!("id={}", run.id)), ("since", "100y")])) { "all " (run.nodes.len()) } });
-    let nodes = run.nodes.iter().take(MOST_NODES).map(|node| html! { a href={ "/nodes/" (segment(node)) } { (cut(node, 60)) } });
+    let nodes = run
+        .nodes
+        .iter()
+        .take(MOST_NODES)
+        .map(|node| html! { a href={ "/nodes/" (segment(node)) } { (cut(node, 60)) } });
     let headline = run.throughput.first();
     html! {
         tr id={ "run-" (run.id) } {
             td.pick { input type="checkbox" name="run" value=(run.id) aria-label={ "Pick " (run.id) }; }
             td.run {
                 a.id href={ "/runs/" (run.id) } { (run.id) }
-                p.hint { (cut(&run.name, 120)) @if let Some(commit) = short_commit(run) { " · " (commit) } " · " a href=(trend_link(run, filter)) { "trend" } }
+                p.hint { (cut(&run.name, 120)) @if let Some(commit) = short_commit(run) { " · " (commit) } " · " a href=(trend_link(&run.name, &run.labels, filter)) { "trend" } }
             }
             td.rate { (headline.and_then(text::rate).unwrap_or("–".into())) @if let Some(entry) = headline.filter(|entry| entry.is_of_a_sweep()) { span.hint { (if entry.steady.is_some() { " best" } else { " average" }) } } }
             td class={ "whole " (run.status) } { (text::status(run.status, run.records)) @if !run.complete && run.status != Status::Running { " " p.hint { "with gaps" } } }

@@ -74,7 +74,7 @@
     hasHeldBack = false;
     update(content, fresh);
     if (focused !== document.activeElement) focused?.focus({ preventScroll: true });
-    if (wasFollowing) goToTheEnd();
+    if (wasFollowing || (!lines && document.getElementById("lines"))) goToTheEnd();
     document.dispatchEvent(new Event("refreshed"));
     updatedAt = new Date();
     say(hasHeldBack ? "The text that you have selected is out of date" : content.dataset.staleness);

@@ -1,6 +1,7 @@
 //! One run: its report, kept current, and its files.
 
 use super::frame::{Page, Refresh, link, refused, segment};
+use super::list::trend_link;
 use crate::access::Refusal;
 use crate::reader::{self, Listed, View};
 use crate::web::WebApp;
@@ -98,7 +99,7 @@ pub async fn page(State(site): State<WebApp>, Visitor(caller): Visitor, Path(id)
     let content = html! {
         p.links {
             a href=(output_page) { "Output" }
-            a href=(link("/trend", [("name", &*result.name)])) { "Trend" }
+            a href=(trend_link(&result.name, &result.labels, &Default::default())) { "Trend" }
             a href=(link("/compare/picked", [("run", &*id)])) { "Compare with earlier runs" }
             a href={ "/api/v1/runs/" (id) } download={ (id) ".json" } { "JSON" }
         }

@@ -24,7 +24,7 @@ fn gate_words(form: &ListForm, newest: Option<&RunSummary>) -> Vec<String> {
     let mut words = vec!["gate".to_owned(), form.get("name").into()];
     for (name, value) in form.without(&["name", "sort", "skip"]) {
         match name {
-            "q" => words.extend(value.split_whitespace().flat_map(|term| ["--where".into(), term.into()])),
+            "q" => words.extend(form.words().into_iter().flat_map(|term| ["--where".into(), term])),
             _ => words.extend([format!("--{}", name.replace('_', "-")), value.into()]),
         }
     }

@@ -9,5 +9,7 @@ pub use scheme::{Client, Connect, Scheme};
 trainmeter_model::registry! {
     pub static SCHEMES: [Scheme] = SCHEME of [
         s3,
+        gcs,
+        azure,
     ];
 }

@@ -2,14 +2,12 @@
 
 use super::aws_profile::Profile;
 use super::http::TypedRefusals;
-use super::scheme::{Client, Connect, Scheme};
+use super::scheme::{Client, Connect, Scheme, Variables, environment, is_endpoint, usual_and_own};
 use crate::backend::Access;
 use anyhow::{Context, bail};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Setting};
-use object_store::{Certificate, ClientOptions, RetryConfig};
-use std::collections::BTreeMap;
+use object_store::{Certificate, ClientOptions};
 use std::sync::Arc;
-use std::time::Duration;
 
 pub const SCHEME: Scheme = Scheme {
     name: "s3",
@@ -17,20 +15,9 @@ pub const SCHEME: Scheme = Scheme {
     connect: |request| Box::pin(connect(request)),
 };
 
-type Variables = BTreeMap<String, String>;
-
 /// The `AWS_*` variables. For an archive, each `TRAINMETER_TO_AWS_*` replaces its namesake.
 fn settings(all: impl Iterator<Item = (String, String)>, is_archive: bool) -> Variables {
-    // A Secret made with `echo` ends in a newline.
-    let all = Variables::from_iter(all.map(|(name, value)| (name, value.trim().to_owned())));
-    let with_prefix = |prefix: &str| {
-        let found = all
-            .iter()
-            .filter_map(|(name, value)| Some((name.strip_prefix(prefix)?.to_owned(), value.clone())));
-        Variables::from_iter(found.filter(|(name, _)| name.starts_with("AWS_")))
-    };
-    let (mut variables, own) =
-        (with_prefix(""), if is_archive { with_prefix("TRAINMETER_TO_") } else { Variables::new() });
+    let [mut variables, own] = usual_and_own(all, "AWS_", is_archive);
     for (replaced, companion) in [
         ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"),
         ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
@@ -45,32 +32,22 @@ fn settings(all: impl Iterator<Item = (String, String)>, is_archive: bool) -> Va
     variables
 }
 
-async fn connect(
-    Connect { bucket, access, instance_credentials, variables: given }: Connect<'_>,
-) -> anyhow::Result<Client> {
-    let all = std::env::vars_os()
-        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    let mut variables = settings(all, access == Access::Archive);
+async fn connect(request: Connect<'_>) -> anyhow::Result<Client> {
+    let Connect { bucket, access, instance_credentials, variables: given } = request;
+    let mut variables = settings(environment(), access == Access::Archive);
     variables.retain(|name, _| {
         name != "AWS_SESSION_TOKEN" || given.iter().all(|(name, _)| *name != "AWS_ACCESS_KEY_ID")
     });
     variables.extend(given.iter().map(|(name, value)| ((*name).to_owned(), value.clone())));
     let profile = add_profile(&mut variables).await?;
-    // A writer's failure should be told in seconds, since the agent's spool does the long waiting.
-    let max_retries = if access == Access::Write { 2 } else { 6 };
-    let retry = RetryConfig { max_retries, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
-    let builder = configure(&variables, bucket)?.with_retry(retry).with_http_connector(TypedRefusals);
+    let builder =
+        configure(&variables, bucket)?.with_retry(request.retries()).with_http_connector(TypedRefusals);
     for (setting, variable) in [
         (Setting::Endpoint, "AWS_ENDPOINT_URL"),
         (Setting::S3Endpoint, "AWS_ENDPOINT_URL_S3"),
         (Setting::StsEndpoint, "AWS_ENDPOINT_URL_STS"),
     ] {
-        // object_store panics on a bad one.
-        let is_url = |text: String| {
-            !text.contains(' ')
-                && url::Url::parse(&text).is_ok_and(|url| ["http", "https"].contains(&url.scheme()))
-        };
-        if !builder.get_config_value(&setting).is_none_or(is_url) {
+        if !builder.get_config_value(&setting).is_none_or(|text| is_endpoint(&text)) {
             bail!("{variable} must be a URL, such as https://s3.example.com or http://127.0.0.1:9000");
         }
     }
