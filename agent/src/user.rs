@@ -20,6 +20,7 @@ pub enum Topic {
     Identity,
     ResultFile,
     Stale,
+    Webhook,
     Spool,
 }
 

@@ -17,18 +17,23 @@ pub struct Event {
     pub cause: String,
 }
 
-/// How many times the job has been started. A job that fails again after a retry has a new event.
-fn starts(result: &RunResult) -> usize {
-    let mut starts = BTreeMap::<_, usize>::new();
+/// For each member: how many times it has been started, and whether its last attempt exited with 0.
+fn starts(result: &RunResult) -> Vec<(usize, bool)> {
+    let mut starts = BTreeMap::<_, (usize, bool)>::new();
     for attempt in result.attempts.iter().filter(|attempt| attempt.end_reason != Some(EndReason::Restarted)) {
-        *starts.entry(&attempt.member).or_default() += 1;
+        let (count, has_succeeded) = starts.entry(&attempt.member).or_default();
+        (*count, *has_succeeded) = (*count + 1, attempt.exit_code == Some(0));
     }
-    starts.into_values().max().unwrap_or(1)
+    starts.into_values().collect()
 }
 
 /// The gravest first.
 pub fn events(result: &RunResult) -> Vec<Event> {
     let (starts, has_ended) = (starts(result), result.status != Status::Running);
+    // Members start again one by one, and those that have not yet done so still show the old event.
+    let whole_starts = starts.iter().map(|(count, _)| *count).min().unwrap_or(1);
+    let failed_start =
+        starts.iter().filter(|(_, has_succeeded)| !has_succeeded).map(|(count, _)| *count).max();
     let found = |kind: FindingKind| result.findings.iter().find(|finding| finding.kind == kind);
     let hidden =
         [FindingKind::CRASH, FindingKind::ENDED_EARLY, FindingKind::WRONG_VALUES].into_iter().find_map(found);
@@ -43,14 +48,18 @@ pub fn events(result: &RunResult) -> Vec<Event> {
         }
         _ => hidden.filter(|_| has_ended).map(|found| ("has failed", found.message.clone())),
     };
-    let failure = failure.map(|(what, cause)| Event { key: format!("failed {starts}"), what, cause });
+    let failure = failure.map(|(what, cause)| Event {
+        key: format!("failed {}", failed_start.unwrap_or(whole_starts)),
+        what,
+        cause,
+    });
     let hang = found(FindingKind::HANG).map(|found| Event {
-        key: format!("hang {starts} {:?}", result.steps.last),
+        key: format!("hang {whole_starts} {:?}", result.steps.last),
         what: "hangs",
         cause: found.message.clone(),
     });
     let nan = found(FindingKind::NAN_LOSS).map(|found| Event {
-        key: format!("nan {starts}"),
+        key: format!("nan {whole_starts}"),
         what: "has gone NaN",
         cause: found.message.clone(),
     });
@@ -85,6 +94,19 @@ mod tests {
         };
         assert_eq!(failed(&["worker-0"]), failed(&["worker-0", "worker-1"]));
         assert_ne!(failed(&["worker-0"]), failed(&["worker-0", "worker-0"]));
+    }
+
+    #[test]
+    fn a_requeue_that_is_half_done_repeats_nothing() {
+        let after = |codes: &[(&str, i32)]| {
+            let attempts = Vec::from_iter(
+                codes.iter().map(|(member, code)| json!({"member": member, "exit_code": code})),
+            );
+            keys(json!({"status": "failed", "attempts": attempts, "findings": [{"kind": "nan_loss"}]}))
+        };
+        let tries = [("worker-0", 1), ("worker-1", 1), ("worker-0", 0), ("worker-1", 1)];
+        assert_eq!(after(&tries[..2]), after(&tries[..3]));
+        assert_eq!(after(&tries), ["failed 2", "nan 2"]);
     }
 
     #[test]

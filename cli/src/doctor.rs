@@ -96,7 +96,14 @@ impl Doctor {
             ));
         }
         if let Some(webhook) = self.target.told.webhook().transpose() {
-            checks.push(Diagnosis::of("webhook", async { webhook?.try_out().await }.await));
+            checks.push(match self.target.remote() {
+                Some(_) => Diagnosis::new(
+                    "webhook",
+                    Severity::Note,
+                    "not used from here; with a collector, give it to the collector",
+                ),
+                None => Diagnosis::of("webhook", async { webhook?.try_out().await }.await),
+            });
         }
         if let Some(uri) = std::env::var(mlflow::URI_VARIABLE).ok().filter(|uri| !uri.is_empty()) {
             // These are right for the job's own use of MLflow.

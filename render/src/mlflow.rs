@@ -33,12 +33,17 @@ struct Names {
     taken: BTreeSet<String>,
 }
 
+/// MLflow takes letters, but not the marks that some scripts join to theirs, which Rust counts as letters.
+fn is_allowed(character: char) -> bool {
+    let has_no_marks = matches!(character, ..'\u{300}' | '\u{370}'..'\u{483}' | '\u{3041}'..='\u{9fff}' | '\u{ac00}'..='\u{d7a3}');
+    (character.is_alphanumeric() && has_no_marks) || "_-./ ".contains(character)
+}
+
 impl Names {
     fn of(&mut self, name: &str) -> String {
         let Self { given, taken } = self;
         let new = || {
-            let plain = format!("{name:.LONGEST_NAME$}")
-                .replace(|c: char| !c.is_alphanumeric() && !"_-./ ".contains(c), "_");
+            let plain = format!("{name:.LONGEST_NAME$}").replace(|c: char| !is_allowed(c), "_");
             let parts = plain.split('/').map(|part| {
                 if part.trim_matches(['.', ' ']).is_empty() { "_" } else { part.trim_start_matches('.') }
             });
@@ -87,18 +92,21 @@ fn figures(result: &RunResult) -> Vec<(String, f64)> {
     all.filter_map(|(name, figure)| Some((format!("trainmeter/{name}"), figure?))).collect()
 }
 
-/// The step that had been reached by then.
+/// The step that had been reached by then, or the nearest one outside the training.
 fn step_at(details: &Details, at_s: f64) -> Option<f64> {
-    let stretch =
-        details.steps_at.iter().rfind(|stretch| stretch.first().is_some_and(|first| first[0] <= at_s))?;
+    let off_s = |stretch: &&Vec<[f64; 2]>| (stretch[0][0] - at_s).max(at_s - stretch[stretch.len() - 1][0]);
+    let stretches = details.steps_at.iter().filter(|stretch| !stretch.is_empty());
+    let stretch = stretches.min_by(|a, b| off_s(a).total_cmp(&off_s(b)))?;
+    let at_s = at_s.max(stretch[0][0]);
     let next = stretch.partition_point(|[known_s, _]| *known_s <= at_s);
     let ([from_s, from], to) = (stretch[next - 1], stretch.get(next));
     Some(to.map_or(from, |[to_s, to]| from + (to - from) * (at_s - from_s) / (to_s - from_s)))
 }
 
 fn metrics(result: &RunResult, details: &Details, [started_ms, ended_ms]: [i64; 2]) -> Vec<Value> {
-    let (mut names, mut metrics, mut last_step) =
-        (Names::default(), Vec::new(), result.steps.last.unwrap_or(0));
+    let (mut names, mut metrics, mut own_last_steps) = (Names::default(), Vec::new(), BTreeMap::new());
+    let (last_step, last_values) =
+        (result.steps.last.unwrap_or(0), BTreeMap::from_iter(leaves(&result.metrics)));
     let mut add = |name: &str, value: Value, at_ms: i64, step: i64| {
         metrics.push(json!({"key": names.of(name), "value": value, "timestamp": at_ms, "step": step}))
     };
@@ -106,16 +114,18 @@ fn metrics(result: &RunResult, details: &Details, [started_ms, ended_ms]: [i64; 
     for (name, Series { points, .. }) in
         of_steps.chain(details.metric_series.iter().map(|series| (series.title.clone(), series)))
     {
-        for &[at, _, mean, _] in points {
+        for (index, &[at, _, mean, _]) in points.iter().enumerate() {
             let (at_s, step) =
-                if details.is_by_step { (0.0, at) } else { (at, step_at(details, at).unwrap_or(0.0)) };
-            last_step = last_step.max(step.round() as i64);
-            add(
-                &name,
-                mean.into(),
-                (started_ms + (1e3 * at_s) as i64).min(ended_ms - 1),
-                step.round() as i64,
-            );
+                if details.is_by_step { (0.0, at) } else { (at, step_at(details, at).unwrap_or(at)) };
+            let step = step.round() as i64;
+            own_last_steps
+                .entry(name.clone())
+                .and_modify(|last: &mut i64| *last = step.max(*last))
+                .or_insert(step);
+            // The exact last value takes the place of the last mean.
+            if index + 1 < points.len() || last_values.get(&name).is_none_or(|value| value.is_null()) {
+                add(&name, mean.into(), (started_ms + (1e3 * at_s) as i64).min(ended_ms - 1), step);
+            }
         }
     }
     // MLflow shows these apart, and its own have no steps either.
@@ -132,11 +142,14 @@ fn metrics(result: &RunResult, details: &Details, [started_ms, ended_ms]: [i64; 
         }
     }
     // MLflow takes the point with the highest step and time for a metric's value.
-    for (name, value) in leaves(&result.metrics) {
+    for (name, value) in last_values {
+        let own_step = own_last_steps.get(&name).copied().unwrap_or(last_step);
         let was_nan = value.is_null() && result.missing.contains_key(&format!("metrics.{name}"));
         match scalar(value) {
-            Some(number) if number.is_finite() => add(&name, number.into(), ended_ms, last_step),
-            number if number.is_some() || was_nan => add(&name, "NaN".into(), ended_ms, last_step),
+            Some(number) if number.is_finite() => add(&name, number.into(), ended_ms, own_step),
+            number if number.is_some() || was_nan => {
+                add(&name, "NaN".into(), ended_ms, last_step.max(own_step))
+            }
             _ => {}
         }
     }
@@ -205,8 +218,8 @@ mod tests {
     #[test]
     fn names_become_ones_that_mlflow_takes_and_stay_apart() {
         let mut names = Names::default();
-        let made = ["top1%", "top1$", "top1%", "../a//b/", "train/loss"].map(|name| names.of(name));
-        assert_eq!(made, ["top1_", "top1__2", "top1_", "_/a/_/b/_", "train/loss"]);
+        let made = ["top1%", "top1$", "top1%", "../a//b/", "train/loss", "损失हि"].map(|name| names.of(name));
+        assert_eq!(made, ["top1_", "top1__2", "top1_", "_/a/_/b/_", "train/loss", "损失__"]);
         assert_eq!(
             [word("Throughput, tokens/s"), word("Utilisation, %")],
             ["throughput_tokens_per_s", "utilisation_pct"]

@@ -48,8 +48,11 @@ def variables(url=None):
     }
 
 
-def sas_token():
-    """For all of the account."""
+def sign(text):
+    return base64.b64encode(hmac.digest(base64.b64decode(KEY), text.encode(), "sha256"))
+
+
+def account_token():
     fields = {
         "sp": "rwdlc",
         "ss": "b",
@@ -60,14 +63,20 @@ def sas_token():
         "spr": "",
         "sv": "2019-12-12",
     }
-    signature = hmac.digest(base64.b64decode(KEY), "\n".join([ACCOUNT, *fields.values(), ""]).encode(), "sha256")
-    return urllib.parse.urlencode(
-        {key: value for key, value in fields.items() if value} | {"sig": base64.b64encode(signature)}
-    )
+    signature = sign("\n".join([ACCOUNT, *fields.values(), ""]))
+    return urllib.parse.urlencode({key: value for key, value in fields.items() if value} | {"sig": signature})
+
+
+def container_token(container):
+    """As the portal makes one for a container."""
+    resource = f"/blob/{ACCOUNT}/{container}"
+    fields = {"sp": "rcwdl", "se": "2099-01-01", "sv": "2019-12-12", "sr": "c"}
+    signed = "\n".join([fields["sp"], "", fields["se"], resource, "", "", "", fields["sv"], fields["sr"], *[""] * 6])
+    return urllib.parse.urlencode(fields | {"sig": sign(signed)})
 
 
 def request(method, path, body=b"", query=""):
-    url = f"{endpoint()}/{ACCOUNT}/{urllib.parse.quote(path)}?{query}&{sas_token()}"
+    url = f"{endpoint()}/{ACCOUNT}/{urllib.parse.quote(path)}?{query}&{account_token()}"
     headers = {"x-ms-blob-type": "BlockBlob", "content-type": "application/octet-stream"}
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(

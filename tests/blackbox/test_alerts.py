@@ -98,7 +98,7 @@ class InFolder(Suite, InDirectory, Case):
 
     def test_a_message_outlasts_an_outage_and_the_process_that_wrote_it(self):
         self.slack.status = 503
-        self.measure(CRASHES, env=self.hook, code=1)
+        self.measure(CRASHES, "--quiet", env=self.hook, code=1)
         self.assert_one_warning(self.last.stderr, "answered 503")
         self.assert_secret_is_kept(self.last.stderr)
         refused = self.slack.refused

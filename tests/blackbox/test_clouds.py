@@ -46,15 +46,14 @@ class AzureStore(test_store.Suite, Settings, InAzure, Case):
         ]:
             self.assert_refused(env, cause)
 
-    def test_a_connection_string_is_not_stored_and_one_with_a_token_reads(self):
-        def only(secret):
+    def test_a_connection_string_with_a_key_or_a_token_works_and_is_not_stored(self):
+        token = azurite.container_token(self.bucket)
+        for secret in (f"AccountKey={azurite.KEY}", f"SharedAccessSignature={token}"):
             text = f"AccountName={azurite.ACCOUNT};BlobEndpoint={self.env['AZURE_STORAGE_ENDPOINT']};{secret}"
-            return dict.fromkeys(azurite.variables()) | {"AZURE_STORAGE_CONNECTION_STRING": text}
-
-        self.assertEqual(self.measure(["env"], env=only(f"AccountKey={azurite.KEY}"))["status"], "succeeded")
-        self.assertFalse([path for path in self.paths() if azurite.KEY.encode() in self.stored(path)])
-        # Azurite takes no token for the request by which files are deleted, so a writer cannot be tried.
-        self.trainmeter("show", "it", env=only(f"SharedAccessSignature={azurite.sas_token()}"))
+            env = dict.fromkeys(azurite.variables()) | {"AZURE_STORAGE_CONNECTION_STRING": text}
+            self.assertEqual(self.measure(["env"], env=env)["status"], "succeeded")
+            self.assertFalse([path for path in self.paths() if secret[-24:].encode() in self.stored(path)])
+            self.trainmeter("delete", "it", env=env)
 
 
 @azure

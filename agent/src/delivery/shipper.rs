@@ -246,7 +246,11 @@ impl Shipper {
         };
         let request = connection.request(DeriveRequest { run_id, summary_only: true });
         let response = timeout(self.patience, connection.0.derive(request)).await.map_err(too_slow)??;
-        Ok(response.into_inner().summary)
+        let response = response.into_inner();
+        if !response.warning.is_empty() {
+            user::warn_once(Topic::Webhook, &response.warning);
+        }
+        Ok(response.summary)
     }
 
     async fn stream(&mut self, connection: &mut Connection) -> Result<(), Status> {

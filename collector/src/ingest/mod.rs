@@ -204,17 +204,13 @@ impl Collector {
 
     /// For an agent that has delivered its last record. The files may be left to another replica.
     pub(crate) async fn summary(&self, id: &str) -> Result<String> {
-        let summary = self.run(id).ask(Ask::Summary, None).await?;
-        let untold = match self.crew.outlets.get().filter(|_| self.settings.is_embedded) {
-            Some(outlets) => outlets.settle().await,
-            None => None,
-        };
-        let warning = |why| {
-            format!(
-                "\ntrainmeter: warning: {why}; its message waits in the store for a later run or a collector"
-            )
-        };
-        Ok(summary + &untold.map(warning).unwrap_or_default())
+        self.run(id).ask(Ask::Summary, None).await
+    }
+
+    /// For an agent whose process, and so this collector, ends next: a warning if a webhook has not been told.
+    pub(crate) async fn settle(&self) -> Option<String> {
+        let why = self.crew.outlets.get().filter(|_| self.settings.is_embedded)?.settle().await?;
+        Some(format!("{why}; its message waits in the store for a later run or a collector"))
     }
 
     /// Writes the files of a run that has ended, and leaves `report.csv` to the caller, who has many runs.

@@ -1,6 +1,6 @@
 //! MLflow's REST API, reached with the variables that its own client reads.
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{Certificate, Method, StatusCode};
 use serde_json::Value;
@@ -58,7 +58,10 @@ impl Client {
             (None, None) => None,
             _ => bail!("set both MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or neither"),
         };
-        Ok(Self { base, http: http.build()?, login, token: variable("MLFLOW_TRACKING_TOKEN") })
+        let token = variable("MLFLOW_TRACKING_TOKEN");
+        let is_one_word = |token: &String| token.chars().all(|character| character.is_ascii_graphic());
+        ensure!(token.iter().all(is_one_word), "MLFLOW_TRACKING_TOKEN must be only the token, on one line");
+        Ok(Self { base, http: http.build()?, login, token })
     }
 
     /// With nothing secret in it.

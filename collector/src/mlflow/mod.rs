@@ -140,7 +140,9 @@ impl Mlflow {
             (&self.client, Content::of(result, details), self.experiment_id().await?);
         let checksum = format!(
             "{:.16}",
-            trainmeter_store::sha256_of(json!([content.params, content.metrics]).to_string().as_bytes())
+            trainmeter_store::sha256_of(
+                json!([content.params, content.tags, content.metrics]).to_string().as_bytes()
+            )
         );
         let mut copies = self.copies(&experiment, &content.identity).await?;
         if copies.iter().all(|(_, own, _)| *own != checksum) {

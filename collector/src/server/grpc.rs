@@ -159,7 +159,11 @@ impl collector_server::Collector for GrpcService {
                     (collector.derive(&run_id).await?, text::pretty_json(&collector.written(&run_id).await?))
                 }
             };
-            anyhow::Ok(DeriveResponse { result_json, summary })
+            anyhow::Ok(DeriveResponse {
+                result_json,
+                summary,
+                warning: collector.settle().await.unwrap_or_default(),
+            })
         };
         let derived = derive.await;
         Ok(Response::new(derived.map_err(Refusal::from)?))
