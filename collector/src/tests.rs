@@ -220,6 +220,20 @@ async fn nobody_reads_what_a_checkpoint_covers_and_verify_still_checks_it() {
     assert_eq!(altered().await, [records::path_of(&pack)]);
 }
 
+#[tokio::test]
+async fn another_workers_last_part_is_not_taken_for_a_part_of_the_table() {
+    let (_folder, store) = store().await;
+    begin_large_run(&store).await;
+    write(&store, [step(3), step(4), exit(5)]).await;
+    derive::conclude(&store, ID, now(Lease::Expired)).await.unwrap();
+    let last = store.get(&format!("{ID}/{}", layout::part("steps", 0, None))).await.unwrap().unwrap();
+    let mut other = trainmeter_store::folder::RunFolder::open(&store, ID).await.unwrap();
+    other.write_all([(layout::part("steps", 1, None), last.to_vec())]).await.unwrap();
+    assert!(derive::is_behind(&store, ID).await.unwrap());
+    derive::conclude(&store, ID, now(Lease::Expired)).await.unwrap();
+    assert_eq!(steps_in_the_table(&store).await, [3, 4]);
+}
+
 /// Workers come and go, some are cut off in mid-seal, and checkpoints and parts are spoilt.
 #[tokio::test]
 async fn whatever_befalls_workers_and_checkpoints_each_row_is_there_once() {

@@ -97,7 +97,7 @@ impl RunFolder<'_> {
         let has_strays = sizes
             .iter()
             .flat_map(BTreeMap::keys)
-            .any(|path| layout::is_sealed_part(path) && manifest.entry(path).is_none());
+            .any(|path| self.is_our_part(path) && manifest.entry(path).is_none());
         Ok(if result == self.result_sha256.as_ref() && derived.all(is_there) && !has_strays {
             Freshness::Current
         } else {
@@ -114,13 +114,18 @@ impl RunFolder<'_> {
         Ok(())
     }
 
-    /// The manifest lists only the segments and the sealed parts that have been noted in this folder.
+    /// The manifest lists only the segments and the tables' parts that have been noted in this folder.
     pub async fn write_manifest(mut self) -> Result<()> {
         let own_path = self.ours(layout::MANIFEST.into()).await?;
         self.claim(vec![&own_path]).await?;
         let listed = self.store.sizes(self.id).await;
         let incomplete =
             listed.as_ref().err().map(|error| format!("other files in the folder cannot be listed: {error}"));
+        // Another worker's last part has some of the same rows, and may have been claimed since we looked.
+        let is_new_part = |path: &String| path.starts_with(layout::TABLES) && !self.is_derived(path);
+        if listed.iter().flat_map(BTreeMap::keys).any(is_new_part) {
+            self.read_claims().await?;
+        }
         let mut known = std::mem::take(&mut self.known);
         if let Ok(listed) = &listed {
             // A segment that was read may have gone into a pack that was read too.
@@ -128,7 +133,7 @@ impl RunFolder<'_> {
         }
         let mut budget = MOST_FOREIGN_BYTES_HASHED;
         for (path, size_bytes) in listed.unwrap_or_default() {
-            let must_be_noted = records::is_segment(&path) || layout::is_sealed_part(&path);
+            let must_be_noted = records::is_segment(&path) || self.is_our_part(&path);
             if path != own_path && !known.contains_key(&path) && !must_be_noted && !layout::is_recovery(&path)
             {
                 let is_affordable = self.is_ours(&path)

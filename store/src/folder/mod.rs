@@ -86,6 +86,10 @@ impl<'a> RunFolder<'a> {
             || layout::is_recovery(path)
     }
 
+    fn is_our_part(&self, path: &str) -> bool {
+        path.starts_with(layout::TABLES) && self.is_derived(path)
+    }
+
     pub fn is_ours(&self, path: &str) -> bool {
         self.is_derived(path)
             || records::is_segment(path)
@@ -184,9 +188,7 @@ impl<'a> RunFolder<'a> {
 
     /// Deletes those of our tables' parts in `paths` that have not been noted. Their rows are in other parts.
     pub async fn remove_stray_parts(&self, paths: impl Iterator<Item = String>) -> Result<()> {
-        let is_stray = |path: &String| {
-            path.starts_with(layout::TABLES) && self.is_derived(path) && !self.known.contains_key(path)
-        };
+        let is_stray = |path: &String| self.is_our_part(path) && !self.known.contains_key(path);
         let strays = Vec::from_iter(paths.filter(is_stray).map(|path| self.in_store(&path)));
         self.store.delete_all(strays).await
     }
