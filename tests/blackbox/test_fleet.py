@@ -1,5 +1,6 @@
 """`usage` and `nodes`, of runs on stand-in GPUs."""
 
+import calendar
 import csv
 import io
 import json
@@ -44,6 +45,11 @@ class Usage(Case):
         halves = [self.usage(flag, time.strftime("%FT%TZ", middle))["total"] for flag in ("--until", "--since")]
         self.assertAlmostEqual(sum(half["gpu_hours"] for half in halves) / usage["total"]["gpu_hours"], 1, places=4)
         self.assertGreater(min(half["gpu_hours"] for half in halves), usage["total"]["gpu_hours"] / 4)
+        ended_at = self.result("idle")["ended_at"]
+        tail_s = self.result("idle")["started_unix_ms"] / 1e3 + seconds["idle"]
+        tail_s -= calendar.timegm(time.strptime(ended_at, "%Y-%m-%dT%H:%M:%SZ"))
+        tail = self.usage("--since", ended_at, "--label", "team=b")["total"].get("gpu_hours", 0)
+        self.assertAlmostEqual(3600 * tail, 4 * tail_s, delta=0.02)
         table = list(csv.DictReader(io.StringIO(self.trainmeter("usage", "--by", "gpu", "--csv").stdout.decode())))
         self.assertEqual([(row["gpu"], row["runs"]) for row in table], [("NVIDIA H100 80GB HBM3", "3"), ("", "1")])
         self.assertRegex(self.trainmeter("usage", "--by", "team").stdout.decode(), r"\nd +1 +unknown")

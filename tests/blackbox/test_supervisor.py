@@ -165,7 +165,7 @@ class Exit(Case):
             ["--agents", "0"],
             ["--interval", "soon"],
             ["--run-id", "../out"],
-            ["--store", "gs://bucket"],
+            ["--store", "ftp://bucket"],
             ["--collector", "ftp://host"],
             ["--store", "here", "--collector", "127.0.0.1:1"],
             ["--pattern", "(unclosed"],

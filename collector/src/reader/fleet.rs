@@ -5,7 +5,7 @@ use crate::access::{Caller, Refusal};
 use serde::Serialize;
 use trainmeter_analysis::fleet::nodes::{self, NodeHistory, NodeRow};
 use trainmeter_analysis::fleet::usage::{Price, Usage, UsageQuestion};
-use trainmeter_model::{RunQuery, RunSummary, Since, check_key};
+use trainmeter_model::{RunQuery, RunSummary, Since, Status, check_key};
 
 /// The index has no list of each node's GPUs, so `node` reads this many results with findings, and as many without.
 const RESULTS_READ: usize = 10;
@@ -22,6 +22,12 @@ pub struct Fleet {
 pub struct Nodes {
     pub rows: Vec<NodeRow>,
     pub notes: Vec<String>,
+}
+
+/// A run's end has only whole seconds, and its workers may hold their GPUs beyond it.
+fn lasts_until(run: &RunSummary, unix_s: f64) -> bool {
+    let held_until_s = run.usage.as_ref().and_then(|usage| Some(usage.held.last()?.to_unix_s));
+    run.status == Status::Running || held_until_s >= Some(unix_s) || run.ended_unix_s() >= Some(unix_s)
 }
 
 impl Fleet {
@@ -45,7 +51,10 @@ impl Fleet {
             (!foreign.is_empty())
                 .then(|| format!("left out, with a result that is damaged or not trainmeter's: {foreign}")),
         );
-        Ok(Self { notes: notes.collect(), runs: reader.select(&all.runs, query).await?, since: query.since })
+        let mut runs = reader.select(&all.runs, &RunQuery { since: None, ..query.clone() }).await?;
+        let from_s = query.since.map(|since| since.unix_s(trainmeter_store::now_unix_s()));
+        runs.retain(|run| from_s.is_none_or(|from_s| lasts_until(run, from_s)));
+        Ok(Self { notes: notes.collect(), runs, since: query.since })
     }
 
     pub fn usage(self, by: Vec<String>, until: Option<Since>, prices: Vec<Price>) -> Result<Usage, Refusal> {
