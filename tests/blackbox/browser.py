@@ -67,6 +67,7 @@ class InBrowser(Case):
             self.assertGreaterEqual(self.smallest_label_px(self.page), 11, name)
             backgrounds.add(self.page.evaluate("getComputedStyle(document.body).backgroundColor"))
             if folder := os.environ.get("SCREENSHOTS"):
+                self.page.evaluate("scrollTo(0, 0)")
                 self.page.screenshot(path=f"{folder}/{name}-{theme}-{width}.png", full_page=True)
         self.assertEqual((len(backgrounds), self.troubles, self.page.locator("img, main script").count()), (2, [], 0))
 

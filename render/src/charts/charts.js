@@ -183,10 +183,11 @@
     }
     const flags = timelines[0].flags.map((flag) => [convert(timelines[0], flag.axis, axis, flag.at), flag.name]);
     const shownFlags = flags.filter(([at]) => at !== null && at >= from && at <= to).sort(([a], [b]) => a - b);
+    let isLowered = false;
     shownFlags.forEach(([at, name], index) => {
       add(frame, "line", { class: "flag", x1: x(at), x2: x(at), y2: height });
-      const isCrowded = x(at) - x(shownFlags[index - 1]?.[0]) < 90;
-      add(frame, "text", { class: "flag", x: x(at), y: isCrowded && index % 2 ? 10 : -4, "text-anchor": x(at) > width - 45 ? "end" : "middle" }, name);
+      isLowered = !isLowered && x(at) - x(shownFlags[index - 1]?.[0]) < 110;
+      add(frame, "text", { class: "flag", x: x(at), y: isLowered ? 10 : -4, "text-anchor": x(at) > width - 45 ? "end" : "middle" }, name);
     });
     for (const line of chart.lines) drawLine(area, line, chart);
     chart.marker = add(area, "g", { class: "cursor" });
