@@ -7,7 +7,6 @@ use trainmeter_collector::mlflow::Mlflow;
 use trainmeter_collector::outlets::Webhook;
 use trainmeter_collector::reader::no_run;
 use trainmeter_model::text::pretty_json;
-use url::Url;
 
 const WEBHOOK_VARIABLE: &str = "TRAINMETER_WEBHOOK_URL";
 const PAGES_VARIABLE: &str = "TRAINMETER_PAGES_URL";
@@ -60,10 +59,8 @@ impl WebhookFlags {
     pub fn webhook(&self) -> Result<Option<Webhook>> {
         let given = |text: &Option<String>| text.clone().filter(|text| !text.trim().is_empty());
         let pages = |text: String| {
-            let is_plain = |url: &Url| ["http", "https"].contains(&url.scheme()) && url.password().is_none();
-            Url::parse(text.trim())
-                .ok()
-                .filter(is_plain)
+            trainmeter_store::http_url(text.trim())
+                .filter(|url| url.password().is_none())
                 .context("--pages-url must be a URL such as https://trainmeter.example.com")
         };
         given(&self.webhook)

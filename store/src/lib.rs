@@ -72,3 +72,7 @@ pub fn new_run_id(name: &str) -> String {
     let minute = jiff::Timestamp::now().strftime("%Y%m%d%H%M");
     format!("{}-{minute}-{}", trainmeter_proto::names::stem(name, "run"), random_word(4))
 }
+
+pub fn http_url(text: &str) -> Option<url::Url> {
+    url::Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()))
+}

@@ -117,6 +117,10 @@ fn nodes_of(run: &RunSummary) -> BTreeSet<&String> {
 
 /// `runs` are oldest first. The worst node comes first.
 pub fn nodes(runs: &[RunSummary]) -> Vec<NodeRow> {
+    rows(runs, &speeds(runs))
+}
+
+fn rows(runs: &[RunSummary], speeds: &BTreeMap<(&str, &str), f64>) -> Vec<NodeRow> {
     let mut rows = BTreeMap::<&str, (NodeRow, Vec<f64>, Option<&String>)>::new();
     for run in runs {
         for node in nodes_of(run) {
@@ -131,7 +135,7 @@ pub fn nodes(runs: &[RunSummary]) -> Vec<NodeRow> {
             *last_at = run.started_at.as_ref().or(run.stored_at.as_ref());
         }
     }
-    for ((_, node), speed) in speeds(runs) {
+    for (&(_, node), &speed) in speeds {
         rows.entry(node).and_modify(|(_, speeds, _)| speeds.push(speed));
     }
     let mut rows = Vec::from_iter(rows.into_iter().map(|(node, (row, speeds, last_at))| NodeRow {
@@ -153,7 +157,8 @@ pub fn nodes(runs: &[RunSummary]) -> Vec<NodeRow> {
 impl NodeHistory {
     /// Its GPUs are those that findings name, until [`Self::add_gpus`] is given results.
     pub fn of(node: &str, runs: &[RunSummary]) -> Option<Self> {
-        let (row, speeds) = (nodes(runs).into_iter().find(|row| row.node == node)?, speeds(runs));
+        let speeds = speeds(runs);
+        let row = rows(runs, &speeds).into_iter().find(|row| row.node == node)?;
         let own = runs.iter().rev().filter(|run| nodes_of(run).iter().any(|own| *own == node));
         let history = Vec::from_iter(own.map(|run| NodeRun {
             id: run.id.clone(),

@@ -33,8 +33,7 @@ impl Client {
     pub fn from_environment() -> Result<Self> {
         let example = "an MLflow server's address, such as http://mlflow:5000";
         let base = variable(URI_VARIABLE).with_context(|| format!("set {URI_VARIABLE} to {example}"))?;
-        let base = Url::parse(&base).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-        let base = base.with_context(|| {
+        let base = trainmeter_store::http_url(&base).with_context(|| {
             format!(
                 "{URI_VARIABLE} must be {example}; `mlflow server` puts one before a folder or a database"
             )

@@ -17,7 +17,7 @@ pub struct Webhook {
 
 impl Webhook {
     pub fn new(url: &str, pages: Option<Url>) -> Result<Self> {
-        let url = Url::parse(url.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        let url = trainmeter_store::http_url(url.trim());
         let advice = "the webhook must be a URL such as https://hooks.slack.com/services/…; check --webhook or TRAINMETER_WEBHOOK_URL";
         Ok(Self { url: url.ok_or_else(|| anyhow!(advice))?, pages })
     }

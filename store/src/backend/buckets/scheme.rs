@@ -54,7 +54,7 @@ pub fn environment() -> impl Iterator<Item = (String, String)> {
 
 /// object_store panics on a bad one.
 pub fn is_endpoint(text: &str) -> bool {
-    !text.contains(' ') && url::Url::parse(text).is_ok_and(|url| ["http", "https"].contains(&url.scheme()))
+    !text.contains(' ') && crate::http_url(text).is_some()
 }
 
 impl Connect<'_> {
