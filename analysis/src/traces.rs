@@ -54,7 +54,8 @@ pub fn of_ranks(ranks: &Compared<'_>, map: Option<&RankMap>) -> (Option<Series>,
     let mapped = BTreeSet::from_iter(map.iter().flat_map(|map| &map.rows).map(|(rank, _)| *rank));
     let (mut together, mut traces) = (BTreeMap::<i64, Spread>::new(), Vec::new());
     for rank in ranks.all() {
-        let work_ms = || rank.stretches.iter().map(|one| (one.first_step, 1e3 * (one.data_s + one.work_s)));
+        let stretches = rank.stretches();
+        let work_ms = || stretches.iter().map(|one| (one.first_step, 1e3 * (one.data_s + one.work_s)));
         work_ms().for_each(|(step, ms)| together.entry(step).or_default().merge(&Spread::of(ms, 1.0)));
         traces.extend(rank.result.place.rank.filter(|rank| mapped.contains(rank)).map(|number| Trace {
             index: number as usize,

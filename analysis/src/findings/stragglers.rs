@@ -61,7 +61,7 @@ fn slowest_part(stretches: &[Stretch]) -> std::ops::Range<usize> {
 
 pub fn among<'a>(group: &'a [ComparedRank<'a>], step_s: f64) -> Vec<Straggler<'a>> {
     let of_all = |figure: &dyn Fn(&[Stretch]) -> f64| {
-        median(group.iter().map(|rank| figure(&rank.stretches)).collect()).unwrap_or(0.0)
+        median(group.iter().map(|rank| figure(&rank.stretches())).collect()).unwrap_or(0.0)
     };
     let usual_noise = of_all(&noise);
     let spread = TO_DEVIATION * of_all(&|stretches| middle(stretches, excess).abs());
@@ -95,7 +95,8 @@ pub fn among<'a>(group: &'a [ComparedRank<'a>], step_s: f64) -> Vec<Straggler<'a
             && !has_starved_peer
     };
     let judge = |rank: &'a ComparedRank<'a>| {
-        let (all, range) = (&rank.stretches[..], slowest_part(&rank.stretches));
+        let all = &rank.stretches()[..];
+        let range = slowest_part(all);
         let part = &all[range.clone()];
         let is_passing = steps(part) < 0.9 * steps(all)
             && 3.0 * steps(part) >= steps(all)

@@ -5,6 +5,7 @@ use super::times::{RankState, Sums};
 use crate::buckets::{Merge, rounded};
 use crate::progress::median;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use trainmeter_model::text::tidy;
 use trainmeter_model::{RankMap, RankResult, StepParts};
 
@@ -26,13 +27,22 @@ pub struct Stretch {
 pub struct ComparedRank<'a> {
     pub result: RankResult,
     pub state: &'a RankState,
-    pub stretches: Vec<Stretch>,
+    norm: Rc<Norm>,
 }
 
 impl ComparedRank<'_> {
+    /// They are made when asked for, since those of 16,384 ranks would take 30 MB.
+    pub fn stretches(&self) -> Vec<Stretch> {
+        let mut stretches = own_stretches(self.state, self.norm.width);
+        for stretch in &mut stretches {
+            [stretch.usual_data_s, stretch.usual_work_s] = self.norm.times_s[&stretch.first_step];
+        }
+        stretches
+    }
+
     /// The median over its stretches.
     pub fn usually(&self, figure: impl Fn(&Stretch) -> f64) -> f64 {
-        median(self.stretches.iter().map(figure).collect()).unwrap_or(0.0)
+        median(self.stretches().iter().map(figure).collect()).unwrap_or(0.0)
     }
 }
 
@@ -45,20 +55,23 @@ impl<'a> Compared<'a> {
         let width = timed().map(|(_, state)| state.history.width_s()).fold(1.0, f64::max);
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for (&rank, &state) in timed() {
-            let result = RankResult {
-                place: places.of(Some(rank), state.attempt),
-                group: Some(state.group.clone()).filter(|group| !group.is_empty()),
-                steps: state.steps,
-                parts: StepParts::of(state.parts_s.map(|sum| sum.map(|sum| tidy(sum / state.steps as f64)))),
-            };
-            groups.entry(state.group.as_str()).or_default().push(ComparedRank {
-                result,
-                state,
-                stretches: stretches(state, width),
-            });
+            groups.entry(state.group.as_str()).or_default().push((rank, state));
         }
-        groups.values_mut().for_each(|group| add_usual(group));
-        Self(groups)
+        let compare = |group: Vec<(u32, &'a RankState)>| {
+            let norm = Rc::new(Norm::of(group.iter().map(|(_, state)| *state), width));
+            Vec::from_iter(group.into_iter().map(|(rank, state)| {
+                let result = RankResult {
+                    place: places.of(Some(rank), state.attempt),
+                    group: Some(state.group.clone()).filter(|group| !group.is_empty()),
+                    steps: state.steps,
+                    parts: StepParts::of(
+                        state.parts_s.map(|sum| sum.map(|sum| tidy(sum / state.steps as f64))),
+                    ),
+                };
+                ComparedRank { result, state, norm: norm.clone() }
+            }))
+        };
+        Self(groups.into_iter().map(|(name, group)| (name, compare(group))).collect())
     }
 
     pub fn all(&self) -> impl Iterator<Item = &ComparedRank<'a>> + Clone {
@@ -87,17 +100,17 @@ impl<'a> Compared<'a> {
         };
         let mut ranks = Vec::from_iter(self.0.values().filter(|group| group.len() > 1).flatten());
         ranks.sort_by_cached_key(|rank| {
-            (-1e4 * rank.stretches.iter().map(|stretch| excess(stretch).max(0.0)).sum::<f64>()) as i64
+            (-1e4 * rank.stretches().iter().map(|stretch| excess(stretch).max(0.0)).sum::<f64>()) as i64
         });
         ranks.truncate(MOST_MAPPED_RANKS);
         ranks.sort_by_key(|rank| rank.result.place.rank);
         let mut steps =
-            Vec::from_iter(ranks.iter().flat_map(|rank| &rank.stretches).map(|stretch| stretch.first_step));
+            Vec::from_iter(ranks.iter().flat_map(|rank| rank.stretches()).map(|stretch| stretch.first_step));
         steps.sort_unstable();
         steps.dedup();
         let row = |rank: &&ComparedRank<'_>| {
-            let cell =
-                |step: &i64| rank.stretches.iter().find(|stretch| stretch.first_step == *step).map(excess);
+            let stretches = rank.stretches();
+            let cell = |step: &i64| stretches.iter().find(|stretch| stretch.first_step == *step).map(excess);
             let cells = steps
                 .iter()
                 .map(|step| cell(step).filter(|share| share.is_finite()).map(|share| rounded(share) as f32));
@@ -108,10 +121,15 @@ impl<'a> Compared<'a> {
     }
 }
 
-fn stretches(state: &RankState, width: f64) -> Vec<Stretch> {
-    let mut sums = BTreeMap::<i64, Sums>::new();
+/// Its usual times are still zero.
+fn own_stretches(state: &RankState, width: f64) -> Vec<Stretch> {
+    let mut sums = Vec::<(i64, Sums)>::new();
     for (middle, bucket) in state.history.iter().filter(|(_, bucket)| bucket.steps > 0.0) {
-        sums.entry(((middle / width).floor() * width) as i64).or_default().merge(bucket);
+        let first_step = ((middle / width).floor() * width) as i64;
+        match sums.last_mut().filter(|(last, _)| *last == first_step) {
+            Some((_, sums)) => sums.merge(bucket),
+            None => sums.push((first_step, *bucket)),
+        }
     }
     let stretch = |(first_step, sums): (i64, Sums)| {
         let [data_s, work_s, all_s] =
@@ -129,18 +147,24 @@ fn stretches(state: &RankState, width: f64) -> Vec<Stretch> {
     sums.into_iter().map(stretch).collect()
 }
 
-/// Of two ranks, the faster is taken for the healthy one.
-fn add_usual(group: &mut [ComparedRank<'_>]) {
-    let mut times = BTreeMap::<i64, [Vec<f64>; 2]>::new();
-    for stretch in group.iter().flat_map(|rank| &rank.stretches) {
-        let [data_s, work_s] = times.entry(stretch.first_step).or_default();
-        data_s.push(stretch.data_s);
-        work_s.extend(Some(stretch.work_s).filter(|seconds| *seconds > 0.0));
-    }
-    let usual = BTreeMap::from_iter(
-        times.into_iter().map(|(step, times)| (step, times.map(|times| median(times).unwrap_or(0.0)))),
-    );
-    for stretch in group.iter_mut().flat_map(|rank| &mut rank.stretches) {
-        [stretch.usual_data_s, stretch.usual_work_s] = usual[&stretch.first_step];
+/// What is usual in a group.
+struct Norm {
+    /// How many steps a stretch has.
+    width: f64,
+    /// By a stretch's first step, the median wait for data and the median work.
+    times_s: BTreeMap<i64, [f64; 2]>,
+}
+
+impl Norm {
+    /// Of two ranks, the faster is taken for the healthy one.
+    fn of<'a>(group: impl Iterator<Item = &'a RankState>, width: f64) -> Self {
+        let mut times = BTreeMap::<i64, [Vec<f64>; 2]>::new();
+        for stretch in group.flat_map(|state| own_stretches(state, width)) {
+            let [data_s, work_s] = times.entry(stretch.first_step).or_default();
+            data_s.push(stretch.data_s);
+            work_s.extend(Some(stretch.work_s).filter(|seconds| *seconds > 0.0));
+        }
+        let medians = |(step, times): (i64, [_; 2])| (step, times.map(|times| median(times).unwrap_or(0.0)));
+        Self { width, times_s: times.into_iter().map(medians).collect() }
     }
 }
