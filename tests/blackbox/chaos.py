@@ -1,6 +1,6 @@
 """Seeded rounds of faults against the real binaries. It needs pyarrow, and a mount namespace of its own:
 
-    unshare -rm PYTHON tests/blackbox/chaos.py [--rounds N] [--first-seed N] [--at-once N]
+    unshare -rm PYTHON tests/blackbox/chaos.py [--rounds N] [--first-seed N] [--at-once N] [--azure]
 
 In two rounds of three, one or two agents run a job that keeps a ledger of its own, while processes are killed,
 connections cut, the store broken and disks filled. Then all is mended, and the store is held against the ledger.
@@ -28,10 +28,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow
 import pyarrow.parquet
-from backends import InBucket, InDirectory
+from backends import InAzure, InBucket, InDirectory
 from harness import AGENT, Case, children, python, wait_for
 from proxy import Proxy
-from races import BucketRace, DirectoryRace
+from races import AzureRace, BucketRace, DirectoryRace
 
 STEPS, STEP_S = 200, 0.01
 JOB = python(f"""
@@ -331,8 +331,8 @@ class BucketRound(Round, InBucket, Case):
     STORE_FAULTS = ("store: refuse", "store: 503", "store: stall", "store: lose answers")
 
     def prepare_store(self):
-        self.store_way = self.proxy(self.env["AWS_ENDPOINT_URL"])
-        self.store_env = {"AWS_ENDPOINT_URL": self.store_way.url}
+        self.store_way = self.proxy(self.service.endpoint())
+        self.store_env = self.variables(self.store_way.url)
 
     def start_collector(self, index):
         # A collector does not start while its store is away, and is started again as a service manager would.
@@ -343,8 +343,16 @@ class BucketRound(Round, InBucket, Case):
         wait_for(starts, "a collector")
 
 
-def play(seed):
-    round_ = (DirectoryRound, BucketRound, DirectoryRace, BucketRound, DirectoryRound, BucketRace)[seed % 6](seed)
+class AzureRound(BucketRound, InAzure):
+    pass
+
+
+USUAL = (DirectoryRound, BucketRound, DirectoryRace, BucketRound, DirectoryRound, BucketRace)
+ON_AZURE = (AzureRound, AzureRound, AzureRace)
+
+
+def play(kinds, seed):
+    round_ = kinds[seed % len(kinds)](seed)
     try:
         return round_.play() + Counter(rounds_passed=1)
     except Exception:
@@ -356,9 +364,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, default in [("--rounds", 12), ("--first-seed", 0), ("--at-once", 4)]:
         parser.add_argument(flag, type=int, default=default)
+    parser.add_argument("--azure", action="store_true", help="on Azurite, in place of a directory and MinIO")
     flags = parser.parse_args()
+    kinds, seeds = ON_AZURE if flags.azure else USUAL, range(flags.first_seed, flags.first_seed + flags.rounds)
     with ThreadPoolExecutor(flags.at_once) as pool:
-        tally = sum(pool.map(play, range(flags.first_seed, flags.first_seed + flags.rounds)), Counter())
+        tally = sum(pool.map(play, itertools.repeat(kinds), seeds), Counter())
     print(json.dumps(dict(sorted(tally.items())), indent=2))
     sys.exit(tally["rounds_failed"] > 0)
 

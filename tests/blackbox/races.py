@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from backends import InBucket
+from backends import InAzure, InBucket
 from harness import PATIENCE_S, TRAINMETER, Case, stepping
 
 KEPT, STEPS = ("r0", "r1", "r2"), 10
@@ -106,5 +106,9 @@ class BucketRace(Race, InBucket, Case):
     SPAN_S = 1.5
 
     def stores(self):
-        stores = [f"s3://{self.bucket}/one", self.random.choice([f"s3://{self.bucket}/other", "other"])]
-        return self.random.sample(stores, 2)
+        bucket = f"{self.scheme}://{self.bucket}"
+        return self.random.sample([f"{bucket}/one", self.random.choice([f"{bucket}/other", "other"])], 2)
+
+
+class AzureRace(BucketRace, InAzure):
+    pass

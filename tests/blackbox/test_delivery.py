@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import minio
+from azurite import azure
 from backends import InBucket, InDirectory
 from harness import (
     AGENT,
@@ -24,6 +25,7 @@ from harness import (
     python,
     rate,
     readers,
+    slow,
     stepping,
     wait_for,
 )
@@ -351,9 +353,19 @@ class Chaos(Case):
     @readers
     @namespaces
     def test_a_few_rounds(self):
+        self.assert_rounds_pass()
+
+    @slow
+    @azure
+    @readers
+    @namespaces
+    def test_a_few_rounds_on_azures_emulator(self):
+        self.assert_rounds_pass("--azure")
+
+    def assert_rounds_pass(self, *flags):
         script = Path(__file__).with_name("chaos.py")
         done = subprocess.run(
-            ["unshare", "-rm", READERS, "-B", script, "--rounds", "18"],
+            ["unshare", "-rm", READERS, "-B", script, "--rounds", "18", *flags],
             stdout=subprocess.PIPE,
             stderr=sys.stderr,
             text=True,
