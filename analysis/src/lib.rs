@@ -20,6 +20,7 @@ mod findings;
 pub mod fleet;
 mod fold;
 mod hardware;
+mod holdings;
 mod host;
 mod output;
 mod own_steps;

@@ -1,6 +1,6 @@
 //! What a run ran on and with: the things that can make two runs differ.
 
-use crate::attempt::Attempt;
+use crate::attempt::{Attempt, latest_of_each_member};
 use std::collections::BTreeSet;
 use trainmeter_model::{GpuFigure, RunResult, Setup};
 
@@ -44,10 +44,9 @@ pub(crate) fn of(result: &RunResult, attempts: &[Attempt]) -> Setup {
             add(thing, value.as_str().map(str::to_owned).or(value.as_f64().map(|figure| figure.to_string())));
         }
     }
-    let nodes = BTreeSet::from_iter(
-        attempts.iter().map(|attempt| &attempt.source.node).filter(|node| !node.is_empty()),
-    );
-    for (thing, count) in [("GPUs", result.gpus.len()), ("nodes", nodes.len())] {
+    let nodes = latest_of_each_member(attempts).into_iter().map(|attempt| &attempt.source.node);
+    let nodes = BTreeSet::from_iter(nodes.filter(|node| !node.is_empty()));
+    for (thing, count) in [("GPUs", result.gpus_at_once()), ("nodes", nodes.len())] {
         add(thing, (count > 0).then(|| count.to_string()));
     }
     result.attempts.iter().for_each(|attempt| add("image", attempt.image.clone()));

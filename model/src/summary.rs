@@ -82,7 +82,7 @@ impl RunSummary {
             steps: result.steps.clone(),
             throughput: result.throughput.clone(),
             efficiency: result.efficiency.clone(),
-            gpu_count: result.gpus.len(),
+            gpu_count: result.gpus_at_once(),
             gpu_names: result.gpus.iter().filter_map(|gpu| gpu.name.clone()).collect(),
             metrics: result.metrics.clone(),
             finding_kinds: result.findings.iter().map(|finding| finding.kind.clone()).collect(),

@@ -141,13 +141,6 @@ pub fn findings(result: &RunResult) -> Vec<String> {
     result.findings.iter().map(line).collect()
 }
 
-/// Whether its GPUs are of more nodes than it can have had at once.
-pub fn has_moved(result: &RunResult) -> bool {
-    let members =
-        std::collections::BTreeSet::from_iter(result.attempts.iter().map(|attempt| &attempt.member));
-    std::collections::BTreeSet::from_iter(result.gpus.iter().map(|gpu| &gpu.node)).len() > members.len()
-}
-
 /// What nccl-tests' rate is.
 pub fn of_a_sweep(entry: &Throughput) -> String {
     match (entry.steady, entry.reported) {
@@ -273,7 +266,8 @@ fn gpus(result: &RunResult) -> Vec<String> {
         Vec::from_iter([name].into_iter().chain(parts.into_iter().flatten())).join(", ")
     };
     let mut lines = Vec::from_iter(gpus.chunk_by(|a, b| a.name == b.name).map(line));
-    lines.extend(has_moved(result).then(|| "not all at once: the job has moved between nodes".into()));
+    let at_once = result.gpus_at_once();
+    lines.extend((at_once < gpus.len()).then(|| format!("only {at_once} at once, since the job has moved")));
     for gpu in &result.gpus {
         lines.extend(
             (gpu.figures.get(Shared) == true).then(|| format!("{} was shared with another job", gpu.title())),

@@ -16,6 +16,16 @@ class Usage(Case):
     def usage(self, *flags):
         return json.loads(self.trainmeter("usage", "--json", *flags).stdout)
 
+    def test_an_idle_gpu_costs_nothing_while_its_job_waits_for_a_requeue(self):
+        env = gpus("healthy=1 gpus=4 idle=3")
+        self.measure(["false"], env=env, code=1)
+        time.sleep(2)
+        result = self.measure(stepping(140, 0.05), "--interval", "200ms", env=env)
+        (cost,) = (found["cost"] for found in result["findings"] if found["kind"] == "idle_gpu")
+        held_s = sum(to_s - from_s for from_s, to_s in (attempt["span_s"] for attempt in result["attempts"]))
+        self.assertAlmostEqual(3600 * cost["gpu_hours"], held_s, delta=0.05)
+        self.assertAlmostEqual(cost["share"], 0.25, places=3)
+
     def test_hours_are_those_of_attempts_and_losses_and_gaps_are_named(self):
         def run(name, team, job, settings="healthy=1", code=0):
             flags = ["--run-id", name, "--label", f"team={team}", "--interval", "200ms"]

@@ -102,7 +102,8 @@ class Live(Case):
             env = {**gpus(f"healthy=1 driver={driver}", visible=str(node)), "TRAINMETER_NODE": f"node-{node}"}
             result = self.measure(job, env=env, code=code)
         self.assertEqual((len(result["gpus"]), findings(result)), (2, []))
-        self.assertIn(b"not all at once", self.last.stderr)
+        self.assertIn(b"only 1 at once", self.last.stderr)
+        self.assertEqual([run["id"] for run in self.listed("--where", "gpus=1")], [result["id"]])
 
     def test_a_healthy_run_under_a_power_cap_has_no_finding(self):
         self.assertEqual(findings(self.measure(stepping(60, 0.1), "--interval", "200ms", env=gpus("healthy=1"))), [])

@@ -53,7 +53,8 @@ impl Facts<'_> {
     /// What it costs if all the run's GPUs lose this many seconds.
     pub fn cost(&self, seconds: f64) -> Option<Cost> {
         let share = (seconds / self.result.duration_s?).clamp(0.0, 1.0);
-        let gpus = Some(self.gpus_together().count()).filter(|&gpus| gpus > 0);
+        let gpus =
+            Some(self.gpus_together().count().min(self.result.gpus_at_once())).filter(|&gpus| gpus > 0);
         let gpu_hours = gpus.map(|gpus| tidy(seconds * gpus as f64 / 3600.0));
         share.is_finite().then(|| Cost { share: tidy(share), gpu_hours })
     }

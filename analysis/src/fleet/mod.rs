@@ -3,10 +3,10 @@
 //! [`usage_of`] takes from one result the little that both need.
 
 pub(crate) mod faults;
-mod holdings;
 pub mod nodes;
 pub mod usage;
 
+use crate::holdings;
 use crate::progress::median;
 use std::collections::BTreeMap;
 use trainmeter_model::text::tidy;
@@ -62,10 +62,7 @@ fn idle_share(result: &RunResult, costs: &[FindingCost], held_gpu_hours: f64) ->
 
 /// One for each kind and node, the costliest first.
 fn costs(result: &RunResult, held_gpu_hours: f64) -> Vec<FindingCost> {
-    let nodes = holdings::hours_of_nodes(result);
-    // A GPU is idle only while the job has it, and not while the job waits in a queue or runs elsewhere.
-    let gpus =
-        BTreeMap::from_iter(result.gpus.iter().filter_map(|gpu| Some((&*gpu.uuid, *nodes.get(&*gpu.node)?))));
+    let gpus = holdings::hours_of_gpus(result);
     let idle_hours =
         |subject: &str| if subject == "all" { Some(held_gpu_hours) } else { gpus.get(subject).copied() };
     let mut alike = BTreeMap::<_, Vec<_>>::new();

@@ -2,6 +2,7 @@ use super::nodes::{NodeHistory, nodes};
 use super::summary_with_usage;
 use super::usage::UsageQuestion;
 use serde_json::{Value, json};
+use std::collections::BTreeSet;
 use trainmeter_model::RunSummary;
 
 const HOUR_S: f64 = 3600.0;
@@ -54,6 +55,54 @@ fn waits_between_attempts_hold_nothing_and_agents_that_see_the_same_gpus_count_t
     });
     let total = &usage(&[run("moved", moved)], "name", 0.0, &[])["total"];
     assert_eq!([&total["gpu_hours"], &total["restarts_gpu_hours"]], [4.0, 1.0]);
+}
+
+#[test]
+fn a_run_that_moved_has_the_gpus_that_it_had_at_one_time() {
+    let of = |member: &str, node, from_h, to_h| {
+        let mut attempt = attempt(node, from_h, to_h);
+        attempt["member"] = member.into();
+        attempt
+    };
+    let count = |attempts: &[Value], gpus_of_a_node: u32| {
+        let nodes = BTreeSet::from_iter(attempts.iter().filter_map(|attempt| attempt["node"].as_str()));
+        let gpus = nodes.into_iter().flat_map(|node| (0..gpus_of_a_node).map(move |index| gpu(node, index)));
+        run("one", json!({"attempts": attempts, "gpus": Vec::from_iter(gpus)})).gpu_count
+    };
+    let (first, second) = ("worker-0", "worker-1");
+    let cases = [
+        ("to another node", vec![of(first, "a", 0.0, 1.0), of(first, "b", 2.0, 3.0)], 2, 2),
+        ("to other GPUs of its node", vec![of(first, "a", 0.0, 1.0), of(first, "a", 2.0, 3.0)], 4, 2),
+        ("before the old pod had ended", vec![of(first, "a", 0.0, 2.0), of(first, "b", 1.0, 3.0)], 2, 2),
+        (
+            "and grew",
+            vec![of(first, "a", 0.0, 1.0), of(first, "b", 2.0, 3.0), of(second, "c", 2.0, 3.0)],
+            2,
+            4,
+        ),
+        (
+            "and shrank",
+            vec![of(first, "a", 0.0, 1.0), of(second, "b", 0.0, 1.0), of(first, "c", 2.0, 3.0)],
+            2,
+            4,
+        ),
+        (
+            "with a launcher",
+            vec![of(first, "a", 0.0, 1.0), of("launcher-0", "a", 0.0, 1.0), of(first, "b", 2.0, 3.0)],
+            2,
+            2,
+        ),
+        (
+            "in an earlier release",
+            Vec::from(["a", "b"].map(|node| json!({"member": first, "node": node}))),
+            2,
+            2,
+        ),
+        ("nowhere", vec![of(first, "a", 0.0, 1.0), of(second, "b", 2.0, 3.0)], 2, 4),
+    ];
+    for (moved, attempts, gpus_of_a_node, expected) in cases {
+        assert_eq!(count(&attempts, gpus_of_a_node), expected, "it moved {moved}");
+    }
 }
 
 #[test]

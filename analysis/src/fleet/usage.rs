@@ -1,6 +1,6 @@
 //! GPU-hours by group, and what they were lost to.
 
-use super::holdings::gpu_hours;
+use crate::holdings::gpu_hours;
 use indexmap::IndexMap;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -131,8 +131,9 @@ fn figures(run: &RunSummary, usage: &RunUsage, period: &Range<f64>) -> [Measured
         of_work(usage.restarts_share),
         hours.zip(usage.idle_share).map(|(hours, idle)| hours * idle),
     ];
-    let [startup, stalls, restarts, idle] = if has_failed(run) { [hours.map(|_| 0.0); 4] } else { lost };
-    let failed = if has_failed(run) { hours } else { hours.map(|_| 0.0) };
+    let none = hours.map(|_| 0.0);
+    let ([startup, stalls, restarts, idle], failed) =
+        if has_failed(run) { ([none; 4], hours) } else { (lost, none) };
     let energy_kwh = usage.energy_j.zip(share).map(|(joules, share)| joules * share / JOULES_IN_A_KWH);
     let mut all =
         [hours, startup, stalls, restarts, idle, failed, energy_kwh].map(|one| (one, !usage.has_unseen_gpus));

@@ -117,7 +117,7 @@ impl Scrape {
             &[],
             heard.map(|heard| (now_s - heard.as_second()).max(0) as f64),
         )?;
-        set("gpus", "GPUs seen", &[], Some(run.gpus.len() as f64))?;
+        set("gpus", "The most GPUs at one time", &[], Some(run.gpus_at_once() as f64))?;
         for alike in run.findings.chunk_by(|a, b| a.kind == b.kind) {
             set(
                 "findings",

@@ -68,19 +68,19 @@ pub fn of(result: &RunResult) -> Vec<Holding> {
     held
 }
 
-/// By node, for how long the run held GPUs there.
-pub fn hours_of_nodes(result: &RunResult) -> BTreeMap<&str, f64> {
+/// By UUID, for how long the run held each GPU. Time in a queue or on other nodes does not count.
+pub fn hours_of_gpus(result: &RunResult) -> BTreeMap<&str, f64> {
     let attempts = result.attempts.iter().filter(|attempt| attempt.gpus != Some(0));
     let mut spans =
         Vec::from_iter(attempts.filter_map(|attempt| Some((span(attempt, result)?, &*attempt.node))));
     spans.sort_by(|a, b| a.0[0].total_cmp(&b.0[0]));
-    let (mut hours, mut counted_until_s) = (BTreeMap::new(), BTreeMap::new());
+    let (mut hours, mut counted_until_s) = (BTreeMap::<_, f64>::new(), BTreeMap::new());
     for ([from_s, to_s], node) in spans {
         let until_s = counted_until_s.entry(node).or_insert(from_s);
         *hours.entry(node).or_default() += (to_s - from_s.max(*until_s)).max(0.0) / 3600.0;
         *until_s = to_s.max(*until_s);
     }
-    hours
+    result.gpus.iter().filter_map(|gpu| Some((&*gpu.uuid, *hours.get(&*gpu.node)?))).collect()
 }
 
 pub fn gpu_hours(held: &[Holding], period: Range<f64>) -> f64 {
