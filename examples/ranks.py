@@ -35,6 +35,8 @@ def main() -> None:
         optimizer.zero_grad()
     distributed.barrier()
     distributed.destroy_process_group()
+    # Gloo's threads may still be letting go of tensors, which aborts a Python that has begun to exit.
+    time.sleep(0.2)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import torch
 import torch.distributed as distributed
@@ -28,3 +29,5 @@ for step in tqdm(range(300), desc="train"):
     clock.step()
 clock.save()
 distributed.destroy_process_group()
+# Gloo's threads may still be letting go of tensors, which aborts a Python that has begun to exit.
+time.sleep(0.2)

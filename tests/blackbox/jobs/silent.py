@@ -163,3 +163,5 @@ with open(f"own-{rank}.json", "w") as file:
 if size > 1:
     distributed.barrier()
     distributed.destroy_process_group()
+    # Gloo's threads may still be letting go of tensors, which aborts a Python that has begun to exit.
+    time.sleep(0.2)
