@@ -189,6 +189,7 @@ impl Fold {
             rank_table: &state.ranks,
             places: &places,
             ranks: &ranks,
+            step_s: ranks.step_s(&result.steps),
             span,
         };
         let found = findings::all(&facts);

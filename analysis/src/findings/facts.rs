@@ -27,6 +27,8 @@ pub struct Facts<'a> {
     pub rank_table: &'a RankTable,
     pub places: &'a Places<'a>,
     pub ranks: &'a Compared<'a>,
+    /// How long a step takes.
+    pub step_s: f64,
     /// From the first steady step to the last, in Unix seconds.
     pub span: (f64, f64),
 }
@@ -64,12 +66,6 @@ impl Facts<'_> {
         let share = share.clamp(0.0, 1.0);
         let in_time = self.result.goodput.as_ref().and_then(|goodput| self.cost(share * goodput.training_s));
         in_time.or(Some(Cost { share: tidy(share), gpu_hours: None }))
-    }
-
-    /// How long a step takes. Ranks that do not report their waits tell only a part of that.
-    pub fn step_s(&self) -> f64 {
-        let own = self.ranks.all().map(|rank| rank.usually(|stretch| stretch.all_s));
-        own.chain(self.result.steps.time_s.as_ref().map(|times| times.p50)).fold(0.0, f64::max)
     }
 
     /// The GPUs that did no work, and the median utilisation of the rest. `None` if the job did too little to tell.

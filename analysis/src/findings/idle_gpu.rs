@@ -8,7 +8,9 @@ pub const RULE: Rule =
     Rule { kind: FindingKind::IDLE_GPU, next_step: "Start a process for each GPU, or ask for fewer.", find };
 
 fn find(facts: &Facts<'_>) -> Vec<Finding> {
-    let Some((idle, usual_pct)) = facts.idle_gpus() else { return Vec::new() };
+    let Some((idle, usual_pct)) = facts.idle_gpus().filter(|(idle, _)| !idle.is_empty()) else {
+        return Vec::new();
+    };
     let all_hours = holdings::gpu_hours(&holdings::of(facts.result), f64::MIN..f64::MAX);
     let hours_of_each = holdings::hours_of_gpus(facts.result);
     let cost = |gpus: &[&GpuFacts<'_>]| {
@@ -16,7 +18,7 @@ fn find(facts: &Facts<'_>) -> Vec<Finding> {
         let hours = hours.min(all_hours);
         (hours > 0.0).then(|| Cost { share: tidy(hours / all_hours), gpu_hours: Some(tidy(hours)) })
     };
-    if usual_pct.is_none() && !idle.is_empty() {
+    if usual_pct.is_none() {
         let message = format!("none of the {} GPUs did any work while the job trained", idle.len());
         return vec![Finding { cost: cost(&idle), ..finding("all", message, json!({"gpus": idle.len()})) }];
     }

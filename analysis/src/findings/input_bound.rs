@@ -19,7 +19,7 @@ const LEAST_WAIT_S: f64 = 0.005;
 const SPEED_UP_THE_LOADER: &str = "Add data-loader workers or cache the dataset. If only some ranks wait, check their shards, disks and processors.";
 
 fn find(facts: &Facts<'_>) -> Vec<Finding> {
-    let (step_s, data_s) = (facts.step_s(), |rank: &ComparedRank<'_>| rank.usually(|stretch| stretch.data_s));
+    let (step_s, data_s) = (facts.step_s, |rank: &ComparedRank<'_>| rank.usually(|stretch| stretch.data_s));
     let timed = || facts.ranks.all().filter(|rank| rank.result.steps as f64 >= LEAST_STEPS);
     let waits = |rank: &ComparedRank<'_>, lost_s: f64, others: String| {
         let place = &rank.result.place;

@@ -10,7 +10,7 @@ pub const RULE: Rule = Rule {
 };
 
 fn find(facts: &Facts<'_>) -> Vec<Finding> {
-    let step_s = facts.step_s();
+    let step_s = facts.step_s;
     let describe = |Straggler { rank, work_s, usual_s, steps, span }: Straggler<'_>| {
         let (result, excess) = (&rank.result, work_s / usual_s - 1.0);
         let when = match span {

@@ -25,7 +25,7 @@ fn heaviest(facts: &Facts<'_>) -> Option<Finding> {
     let mean_s = groups.iter().map(|(.., work_s)| work_s).sum::<f64>() / groups.len() as f64;
     let ((name, ranks, work_s), others) = groups.split_last()?;
     let usual_s = median(others.iter().map(|(.., work_s)| *work_s).collect())?;
-    let (excess, share) = (work_s / usual_s - 1.0, (work_s - mean_s) / facts.step_s());
+    let (excess, share) = (work_s / usual_s - 1.0, (work_s - mean_s) / facts.step_s);
     let first_rank = ranks.iter().filter_map(|rank| rank.result.place.rank).min();
     let message = format!(
         "the ranks of group {name} compute for {} a step, {} longer than the other groups, which wait for them",

@@ -29,7 +29,7 @@ fn uneven(name: &str, group: &[ComparedRank<'_>], facts: &Facts<'_>) -> Option<(
     let mean_s = median(steps.iter().map(|(mean_s, _)| *mean_s).collect())
         .filter(|_| steps.len() as f64 >= LEAST_STEPS)?;
     let lag_s = median(steps.iter().map(|(mean_s, most_s)| most_s - mean_s).collect())?;
-    let step_s = facts.step_s();
+    let step_s = facts.step_s;
     let is_uneven = lag_s > (LEAST_EXCESS * mean_s).max(LEAST_EXCESS_S).max(LEAST_SHARE_OF_THE_STEP * step_s);
     // A rank that is always the last has a finding of its own.
     let explained_s =

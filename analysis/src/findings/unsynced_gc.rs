@@ -20,7 +20,7 @@ fn unsynced(facts: &Facts<'_>) -> Option<Finding> {
     // If all collected in the same steps, the job would lose what one rank does.
     let own_s = sum_s / ranks.count() as f64;
     let steps = worst.state.steps as f64;
-    let share = (waited_s - own_s) / (facts.step_s() * steps).max(worst.state.parts_s.iter().flatten().sum());
+    let share = (waited_s - own_s) / (facts.step_s * steps).max(worst.state.parts_s.iter().flatten().sum());
     let message = format!(
         "the ranks collect garbage in different steps, so the job has waited {} for what takes each rank {}; {} collects most",
         duration(waited_s),

@@ -7,7 +7,7 @@ use crate::progress::median;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use trainmeter_model::text::tidy;
-use trainmeter_model::{RankMap, RankResult, StepParts};
+use trainmeter_model::{RankMap, RankResult, StepParts, Steps};
 
 const MOST_MAPPED_RANKS: usize = 64;
 
@@ -82,6 +82,12 @@ impl<'a> Compared<'a> {
         let mut results = Vec::from_iter(self.all().map(|rank| rank.result.clone()));
         results.sort_by_key(|result| result.place.rank);
         results
+    }
+
+    /// How long a step takes. Ranks that do not report their waits tell only a part of that.
+    pub fn step_s(&self, steps: &Steps) -> f64 {
+        let own = self.all().map(|rank| rank.usually(|stretch| stretch.all_s));
+        own.chain(steps.time_s.as_ref().map(|times| times.p50)).fold(0.0, f64::max)
     }
 
     /// A part that only some ranks report is absent.

@@ -70,7 +70,8 @@ pub fn verdict(result: &RunResult, details: &Details, output_page: Option<&str>)
             (tile("Throughput", headline.and_then(text::rate).or(Some("none".into())), if headline.is_some() { sureness } else { Some(reason(result, "throughput").into()) }))
             (tile("Steps", steps.last.map(|last| format!("{last}{of_total}")), steps.time_s.as_ref().map(|times| format!("median {} ms", number(times.p50 * 1e3)))))
             (tile("Goodput", result.goodput.as_ref().and_then(|goodput| goodput.fraction).map(|share| format!("{:.0}%", 100.0 * share)), Some("of the time spent training".into())))
-            (tile(if result.gpus_at_once() < result.gpus.len() { "GPUs at once" } else { "GPUs" }, (!result.gpus.is_empty()).then(|| result.gpus_at_once().to_string()), result.gpus.first().and_then(|gpu| gpu.name.clone())))
+            @let at_once = result.gpus_at_once();
+            (tile(if at_once < result.gpus.len() { "GPUs at once" } else { "GPUs" }, (at_once > 0).then(|| at_once.to_string()), result.gpus.first().and_then(|gpu| gpu.name.clone())))
             (tile("MFU", efficiency.mfu.map(|mfu| format!("{:.1}%", 100.0 * mfu)), efficiency.peak_tflops.map(|peak| format!("of {peak} TFLOP/s"))))
             (tile("GPU energy", joules.map(|(joules, _)| format!("{} J", number(joules))), joules.map(|(_, unit)| format!("for each {unit}"))))
         }
