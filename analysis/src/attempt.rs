@@ -9,8 +9,6 @@ use std::sync::Arc;
 use trainmeter_model::{EndReason, Member, Row, RowData, Status};
 use trainmeter_proto::{Exit, Fate, Machine, Observed, Record, Source, Start, StoredBatch};
 
-/// A smaller difference between two clocks may be the network's delay.
-const LEAST_SKEW_NS: i64 = 500_000_000;
 /// An agent that says nothing for this long may have been replaced.
 const SILENCE_S: f64 = 15.0;
 const SIGKILL: i32 = 9;
@@ -75,10 +73,9 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    pub fn new(source: &Source, first: &Record, stored: &StoredBatch) -> Self {
-        let sent_ns = stored.batch.as_ref().map_or(0, |batch| batch.sent_unix_ns);
-        let skew_ns = stored.received_unix_ns.saturating_sub(sent_ns);
-        let skew_ns = if sent_ns != 0 && skew_ns.saturating_abs() >= LEAST_SKEW_NS { skew_ns } else { 0 };
+    pub fn new(source: &Source, first: &Record, stored: &StoredBatch, earlier: &[Self]) -> Self {
+        let firsts_ns = earlier.iter().find_map(|attempt| attempt.observed.store_clock_ahead_ns);
+        let skew_ns = crate::clocks::skew_ns(stored, firsts_ns);
         let mut attempt = Self {
             index: 0,
             member: Member::default(),

@@ -79,7 +79,7 @@ impl Fold {
         }
         let attempts = &mut self.state.attempts;
         let index = *self.attempt_indexes.entry(source.attempt).or_insert_with(|| {
-            let mut attempt = Attempt::new(source, first, &stored);
+            let mut attempt = Attempt::new(source, first, &stored, attempts);
             if let Some(Kind::Start(start)) = first.kind() {
                 attempt.start = start;
             }

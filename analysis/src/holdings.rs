@@ -1,8 +1,9 @@
 //! When a run held how many GPUs.
 
-use std::collections::BTreeMap;
+use crate::attempt::{Attempt, latest_of_each_member};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use trainmeter_model::{AttemptResult, GapKind, Holding, RunResult, unix_ms};
+use trainmeter_model::{AttemptResult, GapKind, GpuResult, Holding, RunResult, unix_ms};
 
 /// Changes that are closer than this are one, so that a thousand nodes' starts are not a thousand holdings.
 const GRAIN_SHARE: f64 = 1e-3;
@@ -68,19 +69,51 @@ pub fn of(result: &RunResult) -> Vec<Holding> {
     held
 }
 
-/// By UUID, for how long the run held each GPU. Time in a queue or on other nodes does not count.
-pub fn hours_of_gpus(result: &RunResult) -> BTreeMap<&str, f64> {
-    let attempts = result.attempts.iter().filter(|attempt| attempt.gpus != Some(0));
-    let mut spans =
-        Vec::from_iter(attempts.filter_map(|attempt| Some((span(attempt, result)?, &*attempt.node))));
-    spans.sort_by(|a, b| a.0[0].total_cmp(&b.0[0]));
-    let (mut hours, mut counted_until_s) = (BTreeMap::<_, f64>::new(), BTreeMap::new());
-    for ([from_s, to_s], node) in spans {
-        let until_s = counted_until_s.entry(node).or_insert(from_s);
-        *hours.entry(node).or_default() += (to_s - from_s.max(*until_s)).max(0.0) / 3600.0;
-        *until_s = to_s.max(*until_s);
+/// Without those that the job has moved away from.
+pub fn last_nodes(attempts: &[Attempt]) -> BTreeSet<&String> {
+    latest_of_each_member(attempts).into_iter().map(|last| &last.source.node).collect()
+}
+
+pub fn last_gpu_count(result: &RunResult, attempts: &[Attempt]) -> usize {
+    let nodes = last_nodes(attempts);
+    result.gpus.iter().filter(|gpu| nodes.contains(&gpu.node)).count().min(result.gpus_at_once())
+}
+
+/// In a job that was restarted, notes which attempts had each GPU.
+pub fn name_attempts(gpus: &mut [GpuResult], in_order: &[&Attempt]) {
+    if BTreeSet::from_iter(in_order.iter().map(|attempt| &attempt.member)).len() == in_order.len() {
+        return;
     }
-    result.gpus.iter().filter_map(|gpu| Some((&*gpu.uuid, *hours.get(&*gpu.node)?))).collect()
+    let mut places = BTreeMap::<&str, Vec<usize>>::new();
+    for (place, attempt) in in_order.iter().enumerate() {
+        attempt.gpu_uuids.iter().for_each(|uuid| places.entry(uuid).or_default().push(place));
+    }
+    gpus.iter_mut().for_each(|gpu| gpu.attempts = places.remove(&*gpu.uuid).unwrap_or_default());
+}
+
+/// How long any of these spans lasted. They may overlap.
+fn hours_within(mut spans: Vec<[f64; 2]>) -> f64 {
+    spans.sort_by(|a, b| a[0].total_cmp(&b[0]));
+    let add = |(seconds, until_s): (f64, f64), [from_s, to_s]: [f64; 2]| {
+        (seconds + (to_s - from_s.max(until_s)).max(0.0), to_s.max(until_s))
+    };
+    spans.into_iter().fold((0.0, f64::MIN), add).0 / 3600.0
+}
+
+/// By UUID, for how long the run held each GPU. Time in a queue or on other GPUs does not count.
+pub fn hours_of_gpus(result: &RunResult) -> BTreeMap<&str, f64> {
+    let mut of_nodes = BTreeMap::<&str, Vec<usize>>::new();
+    for (place, attempt) in result.attempts.iter().enumerate().filter(|(_, attempt)| attempt.gpus != Some(0))
+    {
+        of_nodes.entry(&attempt.node).or_default().push(place);
+    }
+    let hours = |gpu: &GpuResult| {
+        let places = if gpu.attempts.is_empty() { of_nodes.get(&*gpu.node)? } else { &gpu.attempts };
+        let spans =
+            Vec::from_iter(places.iter().filter_map(|place| span(result.attempts.get(*place)?, result)));
+        (!spans.is_empty()).then(|| hours_within(spans))
+    };
+    result.gpus.iter().filter_map(|gpu| Some((&*gpu.uuid, hours(gpu)?))).collect()
 }
 
 pub fn gpu_hours(held: &[Holding], period: Range<f64>) -> f64 {

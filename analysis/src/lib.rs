@@ -10,6 +10,7 @@ mod advice;
 mod attachments;
 mod attempt;
 mod buckets;
+pub mod clocks;
 pub mod compare;
 mod details;
 mod edits;

@@ -172,6 +172,7 @@ impl Fold {
             live: (!has_ended).then(|| live(&state, &report, &ending)),
             other: report.kubebench.clone(),
         };
+        crate::holdings::name_attempts(&mut result.gpus, &in_order);
         state.edits.iter().for_each(|(_, edit)| crate::edits::apply(edit, &mut result));
         let (run_span, attempts) = (span.unwrap_or_default(), &state.attempts[..]);
         let span = working_span(&report, run_span);
@@ -186,6 +187,7 @@ impl Fold {
             lost_before: &state.gpus.lost_before,
             attempts,
             gpus,
+            gpu_count: crate::holdings::last_gpu_count(&result, attempts),
             rank_table: &state.ranks,
             places: &places,
             ranks: &ranks,

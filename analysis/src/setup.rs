@@ -1,7 +1,7 @@
 //! What a run ran on and with: the things that can make two runs differ.
 
-use crate::attempt::{Attempt, latest_of_each_member};
-use std::collections::BTreeSet;
+use crate::attempt::Attempt;
+use crate::holdings;
 use trainmeter_model::{GpuFigure, RunResult, Setup};
 
 const MOST_THINGS: usize = 200;
@@ -44,9 +44,8 @@ pub(crate) fn of(result: &RunResult, attempts: &[Attempt]) -> Setup {
             add(thing, value.as_str().map(str::to_owned).or(value.as_f64().map(|figure| figure.to_string())));
         }
     }
-    let nodes = latest_of_each_member(attempts).into_iter().map(|attempt| &attempt.source.node);
-    let nodes = BTreeSet::from_iter(nodes.filter(|node| !node.is_empty()));
-    for (thing, count) in [("GPUs", result.gpus_at_once()), ("nodes", nodes.len())] {
+    let nodes = holdings::last_nodes(attempts).iter().filter(|node| !node.is_empty()).count();
+    for (thing, count) in [("GPUs", holdings::last_gpu_count(result, attempts)), ("nodes", nodes)] {
         add(thing, (count > 0).then(|| count.to_string()));
     }
     result.attempts.iter().for_each(|attempt| add("image", attempt.image.clone()));

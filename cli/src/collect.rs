@@ -192,7 +192,12 @@ impl Collect {
         }
         http.iter().for_each(|http| tracing::info!("serving HTTP on {}", http.address));
         tracing::info!("writing to {store}{}; listening on {}", store.with_credentials(), grpc.address);
-        let settings = Settings { lease: self.lease.lease, most_agents: self.max_agents, is_embedded: false };
+        let settings = Settings {
+            lease: self.lease.lease,
+            most_agents: self.max_agents,
+            is_embedded: false,
+            store_clock_ahead_ns: None,
+        };
         Ok(Service {
             store,
             settings,
@@ -234,7 +239,7 @@ impl Collect {
         let archive = self.store.credentials.open_archive(location).await?;
         archive.guard_like(store).await?;
         match archive.check_writable().await {
-            Ok(()) => archive::check_distinct(store, &archive).await?,
+            Ok(_) => archive::check_distinct(store, &archive).await?,
             Err(error) => tracing::warn!("{error:#}; runs are archived once that works"),
         }
         Ok(Some(archive))

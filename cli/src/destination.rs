@@ -80,9 +80,14 @@ impl StoreFlags {
     }
 
     pub async fn for_writing(&self) -> Result<Store> {
+        Ok(self.for_writing_with_clock().await?.0)
+    }
+
+    /// Also by how many nanoseconds its clock is ahead of ours.
+    async fn for_writing_with_clock(&self) -> Result<(Store, Option<i64>)> {
         let store = Store::open(&self.store, self.credentials.instance_credentials, Access::Write).await?;
-        store.check_writable().await?;
-        Ok(store)
+        let clock_ahead_ns = store.check_writable().await?;
+        Ok((store, clock_ahead_ns))
     }
 }
 
@@ -149,13 +154,13 @@ impl Target {
         if let Some(link) = self.remote() {
             return Ok(link);
         }
-        let store = self
+        let (store, clock_ahead_ns) = self
             .store
-            .for_writing()
+            .for_writing_with_clock()
             .await
             .map_err(|cause| Unreached { may_pass: backend::may_pass(&cause), cause })?;
         Ok(Link::Embedded(
-            server::embed(store.clone(), self.told.webhook().ok().flatten()),
+            server::embed(store.clone(), clock_ahead_ns, self.told.webhook().ok().flatten()),
             store.to_string(),
         ))
     }

@@ -13,6 +13,8 @@ pub struct Settings {
     pub most_agents: usize,
     /// An embedded collector lives as long as one job, and looks after only that job's run.
     pub is_embedded: bool,
+    /// Embedded collectors each have their node's clock, and only the store's in common.
+    pub store_clock_ahead_ns: Option<i64>,
 }
 
 impl Settings {
@@ -20,6 +22,7 @@ impl Settings {
         lease: trainmeter_store::DEFAULT_LEASE,
         most_agents: limits::AGENTS_OF_A_RUN,
         is_embedded: true,
+        store_clock_ahead_ns: None,
     };
 
     /// How often batches are stored and a run is looked at: well within the lease.

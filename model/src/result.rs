@@ -294,6 +294,9 @@ pub struct GpuResult {
     pub node: String,
     /// `None` where they cannot be seen.
     pub xids: Option<Vec<Option<u64>>>,
+    /// Only in a job that was restarted: the places of the attempts that had it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub attempts: Vec<usize>,
     /// The rest of the inventory, and the run's means, peaks and totals.
     #[serde(flatten)]
     pub figures: Figures<GpuFigure>,

@@ -5,6 +5,11 @@ fn words(name: &str) -> Vec<String> {
     words.filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
 }
 
+/// Most names are told by this, without being taken apart.
+fn mentions_loss(name: &str) -> bool {
+    name.as_bytes().windows(4).any(|part| part.eq_ignore_ascii_case(b"loss"))
+}
+
 /// Such as `loss`, `train/loss` or `lm_loss`, and not `val_loss` or `loss_scale`.
 pub fn is_training_loss(name: &str) -> bool {
     const OTHERS: [&str; 14] = [
@@ -23,11 +28,20 @@ pub fn is_training_loss(name: &str) -> bool {
         "valid",
         "validation",
     ];
-    // Most names are told without being taken apart.
-    name.as_bytes().windows(4).any(|part| part.eq_ignore_ascii_case(b"loss")) && {
+    mentions_loss(name) && {
         let words = words(name);
         words.iter().any(|word| word == "loss" || word == "trainloss")
             && !words.iter().any(|word| OTHERS.contains(&word.as_str()) || word == "weight")
+    }
+}
+
+/// Such as `val_loss` or `eval/loss`, and not `best_val_loss`.
+pub fn is_validation_loss(name: &str) -> bool {
+    const SPLITS: [&str; 6] = ["dev", "eval", "test", "val", "valid", "validation"];
+    mentions_loss(name) && !is_training_loss(name) && {
+        let mut words = words(name);
+        words.retain(|word| !SPLITS.contains(&word.as_str()));
+        is_training_loss(&words.join("_"))
     }
 }
 
@@ -57,6 +71,7 @@ mod tests {
         }
         for name in ["val_loss", "eval/loss", "loss_scale", "glossary", "aux_loss_weight", "accuracy"] {
             assert!(!is_training_loss(name), "{name}");
+            assert_eq!(is_validation_loss(name), name.contains("val"), "{name}");
         }
     }
 }

@@ -43,6 +43,12 @@ async fn find(store: &Store, id: &str, lease: Lease) -> Result<Lookup> {
         return written.map_or(otherwise, |result| Ok(Lookup::Run(Box::new(result), false)));
     }
     let fresh = derive::look(store, id, crate::now(lease)).await?.result;
+    if let Some(ended) =
+        ended.as_ref().filter(|ended| fresh.completeness.records < ended.completeness.records)
+    {
+        // Records have been lost, so new files would say less than these.
+        return Ok(Lookup::Run(Box::new(ended.clone()), false));
+    }
     Ok(Lookup::Run(Box::new(ended.filter(|ended| is_as_good(ended, &fresh)).unwrap_or(fresh)), true))
 }
 

@@ -24,7 +24,10 @@ pub async fn keep(store: &Store, run: &RunSummary) -> Result<()> {
     if !run.is_good() || (run.throughput.is_empty() && run.metrics.is_empty()) {
         return Ok(());
     }
-    store.put(&path_of(run), serde_json::to_vec(run)?.into()).await
+    store
+        .only_for(store.readers_of_run(&run.id).await?)
+        .put(&path_of(run), serde_json::to_vec(run)?.into())
+        .await
 }
 
 pub async fn forget(store: &Store, run: &RunSummary) -> Result<()> {
@@ -35,7 +38,7 @@ pub async fn read(store: &Store, series_key: &str) -> Result<Vec<RunSummary>> {
     let folder = format!("{}/{series_key}", layout::HISTORY);
     let names = store.files(&folder).await?.into_iter().filter(|name| !name.starts_with('.'));
     let read = |path: String| async move {
-        let file = store.get(&path).await?;
+        let file = store.get_if_open(&path).await?;
         file.map(|file| serde_json::from_slice(&file))
             .transpose()
             .with_context(|| format!("{} is damaged; delete it", store.locate(&path)))

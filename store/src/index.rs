@@ -4,7 +4,7 @@
 //! Each entry has the stamp that its result had when it was read. Stamps come from a listing, so an
 //! entry that is out of date, as after two replicas wrote the index at once, is seen to be so.
 
-use crate::backend::{LANDMARKS_APART, Store, layout};
+use crate::backend::{LANDMARKS_APART, Readers, Store, layout};
 use crate::result_file::{self, Stored};
 use anyhow::Result;
 use bytes::Bytes;
@@ -185,10 +185,19 @@ pub async fn read(
         }
         visit(&folders[place], written)?;
     }
+    let new_ids = Vec::from_iter(new_lines.iter().map(|(place, _)| folders[*place].clone()));
+    let new_readers = store.readers_if_listed(&new_ids).await?;
+    let new_lines = Vec::from_iter(
+        new_lines.into_iter().zip(&new_readers).filter_map(|(line, readers)| readers.and(Some(line))),
+    );
     if new_lines.len() > MOST_MISSES_OF_A_READER || (is_writer && (has_stale_lines || !new_lines.is_empty()))
     {
-        let place_of = |id: &String| folders.binary_search(id).ok().filter(|&place| is_known[place]);
-        let renewed = renewed(file, place_of, new_lines).await?;
+        // A folder may have been closed since its line was written.
+        let readers = store.readers_if_listed(folders).await?;
+        let is_kept = |place: &usize| is_known[*place] && readers[*place].is_some();
+        let listed = (0..folders.len()).filter(is_kept).map(|place| readers[place]).chain(new_readers);
+        let store = store.only_for(listed.flatten().fold(Readers::Everybody, Readers::and));
+        let renewed = renewed(file, |id| folders.binary_search(id).ok().filter(is_kept), new_lines).await?;
         // The index is only a cache, so a failure to write it is no error.
         let _ = store.put(layout::INDEX, renewed.into()).await;
     }

@@ -46,8 +46,8 @@ impl Outbox {
         format!("{run}@{}-{}", crate::now_unix_s() as u64, crate::random_word(8))
     }
 
-    pub async fn put(&self, name: &str, content: Bytes) -> Result<()> {
-        self.store.put(&self.path(name, 0), content).await
+    pub async fn put(&self, run: &str, name: &str, content: Bytes) -> Result<()> {
+        self.store.only_for(self.store.readers_of_run(run).await?).put(&self.path(name, 0), content).await
     }
 
     /// The oldest first.
@@ -67,11 +67,12 @@ impl Outbox {
         Ok(letters)
     }
 
-    /// Takes the next try, and returns the content, unless somebody else has been faster.
+    /// Takes the next try, and returns the content, unless somebody else has been faster or it is closed to us.
     pub async fn take(&self, letter: &Letter) -> Result<Option<Bytes>> {
         let (last, next) = (self.path(&letter.name, letter.tries), self.path(&letter.name, letter.tries + 1));
-        let Some(content) = self.store.get(&last).await? else { return Ok(None) };
-        if !self.store.create(&next, content.clone()).await? {
+        let readers = self.store.readers(&last).await?;
+        let Some(content) = self.store.get_if_open(&last).await? else { return Ok(None) };
+        if !self.store.only_for(readers).create(&next, content.clone()).await? {
             return Ok(None);
         }
         // Another may have taken it, sent it and removed it since we read it.
@@ -110,7 +111,7 @@ mod tests {
             Store::open(&Location::Directory(folder.path().into()), false, Access::Write).await.unwrap();
         let outbox = Outbox::new(store.clone(), "there".into());
         assert!(outbox.letters().await.unwrap().is_empty());
-        outbox.put(&Outbox::new_name("a.1"), "words".into()).await.unwrap();
+        outbox.put("a.1", &Outbox::new_name("a.1"), "words".into()).await.unwrap();
         let first = outbox.letters().await.unwrap().remove(0);
         assert_eq!((&*first.run, outbox.take(&first).await.unwrap()), ("a.1", Some("words".into())));
         assert_eq!(outbox.take(&first).await.unwrap(), None);

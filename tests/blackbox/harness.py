@@ -89,7 +89,7 @@ OPENSSL = tool("services/bin/openssl")
 openssl = tier("openssl", OPENSSL, "openssl")
 
 namespaces = tier("namespaces", succeeds("unshare", "-rm", "true"), "user namespaces")
-users = tier("users", os.geteuid() == 0 and shutil.which("setpriv"), "root and setpriv")
+users = tier("users", os.geteuid() == 0 and shutil.which("setpriv") and shutil.which("zstd"), "root, setpriv and zstd")
 
 
 def python(source):

@@ -26,6 +26,16 @@ class Usage(Case):
         self.assertAlmostEqual(3600 * cost["gpu_hours"], held_s, delta=0.05)
         self.assertAlmostEqual(cost["share"], 0.25, places=3)
 
+    def test_an_idle_gpu_costs_nothing_while_its_job_had_other_gpus_of_the_node(self):
+        settings = "healthy=1 gpus=4 idle=3"
+        self.measure(["sh", "-c", "sleep 2; false"], env=gpus(settings, "0,1"), code=1)
+        result = self.measure(stepping(140, 0.05), "--interval", "200ms", env=gpus(settings, "2,3"))
+        self.assertEqual([gpu["attempts"] for gpu in result["gpus"]], [[0], [0], [1], [1]])
+        from_s, to_s = result["attempts"][1]["span_s"]
+        (cost,) = (found["cost"] for found in result["findings"] if found["kind"] == "idle_gpu")
+        for hours in (cost["gpu_hours"], self.usage()["total"]["idle_gpu_hours"]):
+            self.assertAlmostEqual(3600 * hours, to_s - from_s, delta=0.05)
+
     def test_hours_are_those_of_attempts_and_losses_and_gaps_are_named(self):
         def run(name, team, job, settings="healthy=1", code=0):
             flags = ["--run-id", name, "--label", f"team={team}", "--interval", "200ms"]

@@ -38,6 +38,30 @@ class Suite:
         self.trainmeter("attach", "it", "score.json")
         self.assertFalse(self.result()["completeness"]["complete"])
 
+    def test_a_loss_is_seen_when_the_manifest_is_lost_too(self):
+        first = self.lose_first_attempt(lambda path, _: self.remove(path))
+        self.remove("it/manifest.json")
+        self.assertEqual(json.loads(self.trainmeter("show", "it", "--json").stdout)["steps"]["observed"], 20)
+        for command in (["attach", "it", "score.json"], ["rebuild", "it"], ["archive", "--to", "vault", "--move"]):
+            self.assertIn(b"has lost some of its files", self.trainmeter(*command, code=1).stderr)
+            self.trainmeter("verify", code=1)
+        for path, content in first.items():
+            self.put(path, content)
+        self.trainmeter("rebuild", "it")
+        self.trainmeter("verify")
+        self.assertEqual((self.result()["steps"]["observed"], self.result()["completeness"]["complete"]), (20, True))
+
+    def test_a_later_attempt_does_not_hide_a_loss_that_took_the_manifest(self):
+        self.lose_first_attempt(lambda path, _: self.remove(path))
+        self.remove("it/manifest.json")
+        self.assertFalse(self.measure(stepping(200, step_s=0, first=21))["completeness"]["complete"])
+        self.trainmeter("archive", "--to", "vault")
+        for store in ([], ["--store", "vault"]):
+            self.assertIn(b"has lost some of its files", self.trainmeter("verify", *store, code=1).stdout)
+        self.trainmeter("rebuild", "it", "--force")
+        self.trainmeter("verify")
+        self.assertFalse(self.result()["completeness"]["complete"])
+
     def test_an_altered_segment_counts_as_lost_until_it_is_restored(self):
         first = self.lose_first_attempt(lambda path, content: self.put(path, content[:-1] + bytes([content[-1] ^ 1])))
         self.measure(["true"])

@@ -23,6 +23,30 @@ class Scores(Case):
             self.assertIn("nan_loss", findings(result), spelling)
             self.assertNotEqual(result["metrics"].get("loss"), 2.5, spelling)
 
+    def test_a_validation_loss_is_judged_where_there_is_no_training_loss(self):
+        nan = float("nan")
+        for run, (metrics, has_diverged) in enumerate(
+            [
+                (lambda step: {"val_loss": 2.5 if step < 20 else nan}, True),
+                (lambda step: {"val_loss": nan, "loss": 2.5}, False),
+                (lambda step: {"val_loss": nan if step % 10 else 2.5}, False),
+                (lambda step: {"val/empty/loss": nan, "val/wiki/loss": 2.5}, False),
+            ]
+        ):
+            result = self.parsed((json.dumps({"step": step, **metrics(step)}) for step in range(40)), f"r{run}")
+            self.assertEqual("nan_loss" in findings(result), has_diverged, run)
+        self.scored("alone", {"eval_loss": nan})
+        self.scored("beside", {"eval_loss": nan, "train_loss": 2.5})
+        self.assertEqual([findings(self.result(run)) for run in ("alone", "beside")], [["nan_loss"], []])
+
+    def test_a_handled_error_spoils_only_a_run_that_has_not_shown_its_end(self):
+        lines = [f"{step}\timages/sec: 100.0 +/- 0.0 (jitter = 0.0)\t7.5" for step in (1, 10, 20)]
+        handles = "try: 1 / 0\nexcept Exception: import traceback; traceback.print_exc()"
+        for run, (end, is_early) in enumerate([([], True), (["total images/sec: 100.00"], False)]):
+            job = python(f"print({chr(10).join(lines + end)!r})\nimport time; time.sleep(0.3)\n{handles}")
+            self.trainmeter("run", "--run-id", f"r{run}", "--", *job)
+            self.assertEqual("ended_early" in findings(self.result(f"r{run}")), is_early)
+
     def test_past_the_limit_of_metrics_the_loss_is_kept_and_the_rest_is_told(self):
         norms = {f"a_norm/{layer}": 1 for layer in range(1000)}
         result = self.parsed(json.dumps({"step": step, **norms, "loss": 1 / step}) for step in range(1, 11))

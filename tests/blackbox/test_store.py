@@ -6,10 +6,11 @@ import io
 import json
 import re
 import sys
+import time
 
 import minio
 from backends import InBucket, InDirectory
-from harness import AGENT, READERS, ROOT, TRAINMETER, Case, python, rate, readers, stepping, warnings
+from harness import AGENT, READERS, ROOT, TRAINMETER, Case, python, rate, readers, stepping, wait_for, warnings
 from standin import gpus
 
 
@@ -21,6 +22,24 @@ class Suite:
         """Without the caches, which hold times."""
         caches = (".trainmeter/index", ".trainmeter/stamps")
         return {path: self.stored(path) for path in self.paths() if not path.startswith(caches)}
+
+    def test_agents_whose_clocks_differ_give_one_run_of_the_true_length(self):
+        library = self.folder / "skewed_clock.so"
+        self.call("cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/fixtures/skewed_clock.c")
+        step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "3", "LD_PRELOAD": str(library)}
+        nodes = [{"SLURM_PROCID": str(rank), "CLOCK_AHEAD_S": ahead} for rank, ahead in enumerate(["0", "600", "-300"])]
+        began = time.monotonic()
+        agents = []
+        for node in nodes:
+            agents.append(self.start(TRAINMETER, "run", "--", *stepping(60, 0.05), env=step | node))
+            wait_for(lambda: any(path.endswith(".pb.zst") for path in self.paths()), "the first records")
+        for agent in agents:
+            self.finish(agent)
+        took_s, result = time.monotonic() - began, self.result(self.only_run()["id"])
+        self.assertEqual((result["status"], result["completeness"]["complete"]), ("succeeded", True))
+        self.assertTrue(3 <= result["duration_s"] <= took_s + 3, result["duration_s"])
+        self.assertAlmostEqual(rate(result, "steps/s")["steady"], 20, delta=0.2)
+        self.trainmeter("verify")
 
     def assert_manifest_is_true(self, run="it", name="manifest.json"):
         files = {path.removeprefix(f"{run}/"): self.stored(path) for path in self.paths() if path.startswith(f"{run}/")}

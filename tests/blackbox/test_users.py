@@ -7,6 +7,7 @@ import stat
 from harness import TRAINMETER, Case, free_port, users
 
 TEAM = 4200
+REPORTS = """for s in 1 2 3 4 5 6; do echo "{\\"step\\": $s, \\"time\\": 170000000$s}"; done >> $TRAINMETER_EVENTS"""
 
 
 def mode(path):
@@ -47,6 +48,74 @@ class Users(Case):
             self.as_user(user, self.program, "run", "--require-stored", "--run-id", f"of-{user}", "--", "true")
         self.assertEqual(self.stored("report.csv").count(b"succeeded"), 2)
         self.as_user(4202, self.program, "delete", "of-4201", code=1)
+
+    def readable_by(self, user, store):
+        """All that the user can read in a store, unpacked."""
+        script = """find "$0" -type f -exec zstd -dcf {} ';'; true"""
+        return self.as_user(user, "sh", "-c", script, store).stdout
+
+    def private_job(self, label="private-x"):
+        return ["run", "--require-stored", "--name", "n", "--label", f"{label}={label}", "--", "sh", "-c", REPORTS]
+
+    def test_in_a_folder_like_tmp_no_file_tells_of_a_private_run(self):
+        self.store.mkdir()
+        self.store.chmod(0o1777)
+        self.as_user(4202, self.program, *self.private_job("open-x"))
+        self.as_user(4201, self.program, *self.private_job(), umask=0o077)
+        # Its message waits in the store, since nobody listens there.
+        webhook = ["--webhook", f"http://127.0.0.1:{free_port()}"]
+        crash = ["sh", "-c", "echo 'Traceback (most recent call last):\nKeyError: private-x'; exit 1"]
+        self.as_user(4201, self.program, "run", *webhook, "--", *crash, umask=0o077, code=1)
+        self.assertIn(b"private-x", self.readable_by(4201, self.store / ".trainmeter/outbox"))
+        self.assertIn(b"private-x", self.as_user(4201, self.program, "list", "--json").stdout)
+        self.assertNotIn(b"private-x", self.readable_by(4202, self.store))
+        self.assertIn(b"open-x", self.stored("report.csv"))
+
+        self.as_user(4201, self.program, "prune", "--yes", "--older-than=0s", "--label=private-x=private-x")
+        self.assertIn(b"private-x", self.readable_by(4201, self.store / ".trainmeter/history"))
+        self.assertNotIn(b"private-x", self.readable_by(4202, self.store))
+        for path in self.store.glob("[!.]*/"):
+            if not mode(path) & 0o007:
+                shutil.rmtree(path)
+        self.as_user(4202, self.program, *self.private_job("open-x"))
+        self.as_user(4202, self.program, "gate", "n")
+
+    def test_an_archive_tells_nobody_else_of_a_private_stores_run(self):
+        self.store.mkdir(0o700)
+        self.trainmeter(*self.private_job())
+        for bits, is_listed in [(0o755, True), (0o2775, False), (0o777, False)]:
+            vault = self.folder / f"vault-{bits:o}"
+            vault.mkdir()
+            os.chown(vault, 0, TEAM)
+            vault.chmod(bits)
+            self.trainmeter("archive", "--to", vault)
+            self.trainmeter("run", "--store", vault, "--label", "open-x=1", "--", "true")
+            seen = self.readable_by(4201, vault)
+            self.assertEqual((b"private-x" in seen, b"open-x" in seen), (False, True), oct(bits))
+            self.assertEqual(b"private-x" in (vault / "report.csv").read_bytes(), is_listed)
+            self.assertEqual(len(self.listed("--store", vault)), 2)
+
+    def test_a_run_that_is_closed_later_leaves_the_common_files_and_root_locks_no_owner_out(self):
+        self.store.mkdir()
+        os.chown(self.store, 4201, 4201)
+        self.as_user(4201, self.program, *self.private_job())
+        self.assertIn(b"private-x", self.readable_by(4202, self.store / ".trainmeter"))
+        (self.store / self.only_run()["id"]).chmod(0o700)
+        self.trainmeter("run", "--", "true")
+        self.assertNotIn(b"private-x", self.readable_by(4202, self.store))
+        self.assertIn(b"private-x", self.readable_by(4201, self.store / "report.csv"))
+
+    def test_a_large_report_takes_no_row_of_a_private_run(self):
+        self.store.mkdir()
+        self.store.chmod(0o1777)
+        padding = [f"--label=pad{number}={'x' * 4000}" for number in range(20)]
+        for _ in range(2):
+            self.as_user(4202, self.program, "run", *padding, "--", "true")
+        self.assertGreater(len(self.stored("report.csv")), 128 << 10)
+        self.as_user(4201, self.program, *self.private_job(), umask=0o077)
+        self.as_user(4201, self.program, *self.private_job("open-x"))
+        self.assertNotIn(b"private-x", self.readable_by(4202, self.store))
+        self.assertIn(b"open-x", self.stored("report.csv"))
 
     def test_with_no_tokens_only_the_starting_user_is_let_in(self):
         self.measure(["echo", "private"])

@@ -54,9 +54,9 @@ fn ended_early(facts: &Facts<'_>) -> Option<Finding> {
     let reached_total = |step: &trainmeter_proto::Step| step.total.is_some_and(|total| step.step >= total);
     let finished = last.map(|(_, step)| step).filter(|step| reached_total(step));
     let is_fatal = |(index, crash): &(&usize, &Crash)| {
-        let is_harmless = finished.is_some_and(|step| {
-            crash.was_survived || (step.epoch.is_none() && runs_python_itself(&attempts[**index]))
-        });
+        let has_done_all = stopped_by_choice || finished.is_some_and(|step| step.epoch.is_none());
+        let is_harmless = (finished.is_some() && crash.was_survived)
+            || (has_done_all && runs_python_itself(&attempts[**index]));
         crash.is_last() && is_latest(**index) && !is_harmless
     };
     let crash = facts.log.crashes.iter().find(is_fatal);
@@ -66,6 +66,8 @@ fn ended_early(facts: &Facts<'_>) -> Option<Finding> {
     let what = Vec::from_iter(stopped.into_iter().chain(crashed)).join(" and ");
     let hint = if attempts[index].start.saved_log {
         ""
+    } else if runs_python_itself(&attempts[index]) {
+        ", yet it exited with 0"
     } else {
         ", yet its command exited with 0; in a pipeline, `set -o pipefail` keeps the job's own code"
     };

@@ -1,7 +1,8 @@
 //! What the rules look at, and how they word what they find.
 
-use crate::attempt::{Attempt, latest_of_each_member};
+use crate::attempt::Attempt;
 use crate::hardware::{AtWork, BUSY_PCT, GpuState};
+use crate::holdings;
 use crate::progress::{Progress, ProgressSummary, median};
 use crate::ranks::{Compared, Places, RankTable};
 use serde_json::{Value, json};
@@ -24,6 +25,8 @@ pub struct Facts<'a> {
     pub lost_before: &'a BTreeSet<(String, u32)>,
     pub attempts: &'a [Attempt],
     pub gpus: Vec<GpuFacts<'a>>,
+    /// How many GPUs the job had in the end.
+    pub gpu_count: usize,
     pub rank_table: &'a RankTable,
     pub places: &'a Places<'a>,
     pub ranks: &'a Compared<'a>,
@@ -46,18 +49,14 @@ impl Facts<'_> {
 
     /// The run's GPUs, except those of nodes that the job has moved away from.
     pub fn gpus_together(&self) -> impl Iterator<Item = &GpuResult> {
-        let nodes = BTreeSet::from_iter(
-            latest_of_each_member(self.attempts).into_iter().map(|last| &last.source.node),
-        );
+        let nodes = holdings::last_nodes(self.attempts);
         self.result.gpus.iter().filter(move |gpu| nodes.contains(&gpu.node))
     }
 
     /// What it costs if all the run's GPUs lose this many seconds.
     pub fn cost(&self, seconds: f64) -> Option<Cost> {
         let share = (seconds / self.result.duration_s?).clamp(0.0, 1.0);
-        let gpus =
-            Some(self.gpus_together().count().min(self.result.gpus_at_once())).filter(|&gpus| gpus > 0);
-        let gpu_hours = gpus.map(|gpus| tidy(seconds * gpus as f64 / 3600.0));
+        let gpu_hours = (self.gpu_count > 0).then(|| tidy(seconds * self.gpu_count as f64 / 3600.0));
         share.is_finite().then(|| Cost { share: tidy(share), gpu_hours })
     }
 

@@ -3,7 +3,7 @@
 use super::rule::*;
 use crate::progress::Divergence;
 use trainmeter_proto::json;
-use trainmeter_proto::metrics::is_training_loss;
+use trainmeter_proto::metrics::{is_training_loss, is_validation_loss};
 
 pub const RULE: Rule = Rule {
     kind: FindingKind::NAN_LOSS,
@@ -25,7 +25,13 @@ fn in_the_log(facts: &Facts<'_>) -> Option<Finding> {
 fn nan_in_files(facts: &Facts<'_>) -> Option<Finding> {
     let is_nan = |value| json::scalar(value).is_some_and(|number| !number.is_finite());
     let leaves = json::leaves(&facts.result.metrics);
-    let (name, _) = leaves.iter().find(|(name, value)| is_training_loss(name) && is_nan(value))?;
+    let losses = |is_of_kind: fn(&str) -> bool| leaves.iter().filter(move |(name, _)| is_of_kind(name));
+    let (name, _) = match losses(is_training_loss).next() {
+        Some(_) => losses(is_training_loss).find(|(_, value)| is_nan(value))?,
+        None => losses(is_validation_loss)
+            .next()
+            .filter(|_| losses(is_validation_loss).all(|(_, value)| is_nan(value)))?,
+    };
     let message = format!("the {name} in the job's result is not a finite number");
     Some(finding("job", message, json!({"first_step": null})))
 }

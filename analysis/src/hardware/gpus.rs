@@ -448,6 +448,7 @@ impl GpuState {
             missing.entry("xids").or_insert(reason);
         }
         GpuResult {
+            attempts: Vec::new(),
             uuid: self.described.uuid.clone(),
             name: self.described.name.clone(),
             node: self.node.clone(),

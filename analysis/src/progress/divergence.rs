@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use trainmeter_proto::metrics::{has_room_for, is_gradient_norm, is_training_loss};
+use trainmeter_proto::metrics::{has_room_for, is_gradient_norm, is_training_loss, is_validation_loss};
 
 /// fp16 overflows now and then by design, and skips that step.
 const LEAST_BAD_NORMS: u64 = 3;
@@ -41,6 +41,7 @@ struct Streak {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct LossWatcher {
     losses: BTreeMap<String, Streak>,
+    validation_losses: BTreeMap<String, Streak>,
     norm: Streak,
     reports: u64,
     last_step: Option<i64>,
@@ -63,7 +64,7 @@ impl Streak {
 
 impl LossWatcher {
     pub fn is_watched(name: &str) -> bool {
-        is_training_loss(name) || is_gradient_norm(name)
+        is_training_loss(name) || is_gradient_norm(name) || is_validation_loss(name)
     }
 
     /// `None` is a null. With `zero_hides_nan`, the framework logs 0 for steps whose loss was NaN.
@@ -73,12 +74,31 @@ impl LossWatcher {
         if is_gradient_norm(name) {
             return self.norm.push(value, is_sound, step, self.reports);
         }
-        if !self.losses.contains_key(name) && has_room_for(name, self.losses.len()) {
-            self.losses.insert(name.into(), Streak::default());
+        let is_training = is_training_loss(name);
+        let losses = if is_training { &mut self.losses } else { &mut self.validation_losses };
+        if !losses.contains_key(name) && has_room_for(name, losses.len()) {
+            losses.insert(name.into(), Streak::default());
         }
-        if let Some(streak) = self.losses.get_mut(name) {
-            streak.push(value, is_sound && !(zero_hides_nan && value == Some(0.0)), step, self.reports);
+        if let Some(streak) = losses.get_mut(name) {
+            let hides_nan = zero_hides_nan && is_training && value == Some(0.0);
+            streak.push(value, is_sound && !hides_nan, step, self.reports);
         }
+    }
+
+    pub fn has_a_training_loss(&self) -> bool {
+        !self.losses.is_empty()
+    }
+
+    /// For a job that reports no training loss. One set may be empty, and a job may write NaN between evaluations.
+    pub fn divergence_in_validation(&self) -> Option<Divergence> {
+        let has_diverged =
+            |streak: &Streak| streak.latest.is_some() && streak.reports > 2 * streak.longest_before;
+        let (name, streak) = self.validation_losses.first_key_value()?;
+        self.validation_losses.values().all(has_diverged).then(|| Divergence {
+            since_step: streak.since_step,
+            loss: name.clone(),
+            sign: format!("the {name} has not been a finite number"),
+        })
     }
 
     pub fn divergence(&self) -> Option<Divergence> {

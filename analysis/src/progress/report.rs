@@ -162,8 +162,14 @@ impl Progress {
         let watchers = of_tracks
             .chain(&self.fact_watchers)
             .filter(|(index, _)| latest.contains(&attempts[**index].source.attempt));
+        // Beside a sound training loss, a validation loss that is NaN says more of its data than of the training.
+        let has_a_training_loss = watchers.clone().any(|(_, watcher)| watcher.has_a_training_loss());
         watchers
-            .filter_map(|(_, watcher)| watcher.divergence())
+            .filter_map(|(_, watcher)| {
+                watcher
+                    .divergence()
+                    .or_else(|| watcher.divergence_in_validation().filter(|_| !has_a_training_loss))
+            })
             .min_by_key(|found| found.since_step.unwrap_or(i64::MAX))
     }
 

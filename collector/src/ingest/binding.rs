@@ -8,6 +8,7 @@ use crate::access::Caller;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
+use trainmeter_analysis::clocks::skew_by_the_store_ns;
 use trainmeter_model::{Lease, RunSummary, Status};
 use trainmeter_proto::{Launch, Source, names};
 use trainmeter_store::backend::{Store, layout};
@@ -25,6 +26,8 @@ struct Generation {
     id: String,
     size: u32,
     started_unix_s: f64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    store_clock_ahead_ns: Option<i64>,
 }
 
 /// An agent that asks which run it is of.
@@ -33,6 +36,7 @@ pub struct Arrival<'a> {
     pub source: &'a Source,
     pub caller: &'a Caller,
     pub started_unix_s: f64,
+    pub store_clock_ahead_ns: Option<i64>,
 }
 
 /// Another command in the same worker is another holder.
@@ -111,7 +115,8 @@ impl Arrival<'_> {
             serde_json::json!(Generation {
                 id: id.into(),
                 size: launch.size,
-                started_unix_s: self.started_unix_s
+                started_unix_s: self.started_unix_s,
+                store_clock_ahead_ns: self.store_clock_ahead_ns,
             })
             .to_string()
         };
@@ -164,8 +169,13 @@ impl Arrival<'_> {
         Ok((generations, numbers.last().map_or(0, |last| last + 1)))
     }
 
+    /// How far our clock is ahead of that of the generation's first agent.
+    fn ahead_s(&self, generation: &Generation) -> f64 {
+        -skew_by_the_store_ns(self.store_clock_ahead_ns, generation.store_clock_ahead_ns) as f64 / 1e9
+    }
+
     fn distance_s(&self, generation: &Generation) -> f64 {
-        (generation.started_unix_s - self.started_unix_s).abs()
+        (self.started_unix_s - self.ahead_s(generation) - generation.started_unix_s).abs()
     }
 
     /// A run that ended before we began is another job's, even if it never filled our seat.
@@ -173,14 +183,15 @@ impl Arrival<'_> {
         if launch.is_restart || generation.size != launch.size || self.distance_s(generation) < SAME_START_S {
             return Ok(launch.is_restart || generation.size == launch.size);
         }
-        let run =
-            catalog::look_up(self.store, &generation.id, Lease::Of(trainmeter_store::DEFAULT_LEASE)).await?;
+        let ahead_s = self.ahead_s(generation);
+        let lease = trainmeter_store::DEFAULT_LEASE + Duration::from_secs_f64(ahead_s.max(0.0));
+        let run = catalog::look_up(self.store, &generation.id, Lease::Of(lease)).await?;
         let ended_s = run
             .filter(|run| run.status != Status::Running)
             .and_then(|run| RunSummary::of(&run).ended_unix_s());
         // A requeued run has ended before its new try, whose first agent may not have stored anything yet.
         Ok(ended_s.is_none_or(|ended_s| {
-            ended_s > self.started_unix_s || ended_s + SAME_START_S < generation.started_unix_s
+            ended_s > self.started_unix_s - ahead_s || ended_s + SAME_START_S < generation.started_unix_s
         }))
     }
 }

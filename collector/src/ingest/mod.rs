@@ -25,7 +25,6 @@ use trainmeter_proto::{
     Ack, Attachment, Batch, Kind, Record, Source, StoredBatch, json, limits, names, now_unix_ns,
 };
 use trainmeter_store::backend::{Store, layout};
-use trainmeter_store::folder::RunFolder;
 use trainmeter_store::records::Listing;
 use trainmeter_store::result_file::{self, Stored};
 use trainmeter_store::{derive, locked};
@@ -123,6 +122,7 @@ impl Collector {
             store: &self.store,
             source,
             caller,
+            store_clock_ahead_ns: self.settings.store_clock_ahead_ns,
             started_unix_s: batch.records[0].unix_ns as f64 / 1e9,
         };
         // Boxed, or every stream would have room for all that only its first batch needs.
@@ -168,7 +168,7 @@ impl Collector {
         if name == trainmeter_proto::names::EDIT_FILE {
             trainmeter_model::Edit::read(&data).map_err(Refusal::Invalid)?;
         }
-        if let Some(loss) = RunFolder::open(&self.store, id).await?.open_losses().await?.first() {
+        if let Some(loss) = derive::open_losses(&self.store, id).await?.first() {
             return Err(Refusal::Invalid(loss.refusal(id)));
         }
         let payload = Kind::Attachment(Attachment { name: name.into(), data, ..Attachment::default() })

@@ -47,7 +47,7 @@ impl Courier {
 
     pub(super) async fn post(&self, run: &str, content: Bytes) -> Result<()> {
         let name = Outbox::new_name(run);
-        self.outbox.put(&name, content).await?;
+        self.outbox.put(run, &name, content).await?;
         locked(&self.own, |own| own.insert(name, (Instant::now(), None)));
         self.wake();
         Ok(())

@@ -99,6 +99,9 @@ impl Session {
         if let Some((jobs, batch)) = jobs.as_deref().zip(stored.batch.as_mut()) {
             stored.observed = self.pod_lookup.about(jobs, batch, &self.caller).await?;
         }
+        if let Some(ahead_ns) = collector.settings.store_clock_ahead_ns {
+            stored.observed.get_or_insert_default().store_clock_ahead_ns = Some(ahead_ns);
+        }
         let witness = verdicts.clone().and_then(|verdicts| {
             Some(Box::new((
                 verdicts,

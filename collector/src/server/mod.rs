@@ -134,8 +134,8 @@ async fn export(collector: &Collector, mlflow: &Mlflow, id: String) -> Result<()
 
 /// A collector in this process. It speaks the same gRPC, but over a pipe in
 /// memory: a port would let any other user of the machine write to the store.
-pub fn embed(store: Store, webhook: Option<Webhook>) -> Channel {
-    let collector = Collector::new(store, Settings::EMBEDDED);
+pub fn embed(store: Store, store_clock_ahead_ns: Option<i64>, webhook: Option<Webhook>) -> Channel {
+    let collector = Collector::new(store, Settings { store_clock_ahead_ns, ..Settings::EMBEDDED });
     open_outlets(&collector, webhook, None);
     tokio::spawn(collector.clone().sweep(None));
     let (connect, connections) = tokio::sync::mpsc::channel(1);

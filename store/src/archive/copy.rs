@@ -100,7 +100,7 @@ impl Transfer<'_> {
 
         // A store that cannot be written may have files that are behind its records.
         let is_behind = source.folder.freshness().await? == Freshness::Behind;
-        if is_behind && let Some(loss) = source.folder.open_losses().await?.first() {
+        if is_behind && let Some(loss) = derive::open_losses(from, id).await?.first() {
             bail!(loss.refusal(id));
         }
         let mut files = wanted(&source, is_behind);

@@ -87,10 +87,10 @@ pub async fn rebuild(store: &Store, id: &str, lease: Lease, is_forced: bool) -> 
 }
 
 async fn rebuild_held(store: &Store, id: &str, lease: Lease, is_forced: bool) -> Result<RunResult> {
-    let folder = RunFolder::open(store, id).await?;
     if is_forced {
-        folder.accept_losses().await?;
-    } else if let Some(loss) = folder.open_losses().await?.first() {
+        derive::note_unnamed_loss(store, id).await?;
+        RunFolder::open(store, id).await?.accept_losses().await?;
+    } else if let Some(loss) = derive::open_losses(store, id).await?.first() {
         bail!(loss.refusal(id));
     }
     store.delete(&format!("{id}/{}", layout::CHECKPOINT)).await?;

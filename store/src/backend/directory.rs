@@ -1,7 +1,7 @@
 //! What a directory needs beyond object_store: fresh views on NFS, and walks that stay inside it.
 
 use super::modes::Mode;
-use super::{Found, layout};
+use super::{Found, Readers, layout};
 use anyhow::{Result, ensure};
 use nix::fcntl::AtFlags;
 use nix::sys::stat::fstatat;
@@ -17,6 +17,8 @@ use walkdir::WalkDir;
 pub struct Directory {
     pub root: PathBuf,
     pub is_nfs: bool,
+    /// What we write is open to no others.
+    pub readers: Readers,
     /// We have made it.
     is_new: bool,
 }
@@ -58,7 +60,7 @@ impl Directory {
         }
         ensure!(fs::metadata(path)?.is_dir(), "it is not a directory");
         let is_nfs = statfs(path).is_ok_and(|found| found.filesystem_type() == NFS_SUPER_MAGIC);
-        let directory = Self { root: path.canonicalize()?, is_nfs, is_new };
+        let directory = Self { root: path.canonicalize()?, is_nfs, readers: Readers::Everybody, is_new };
         if may_create {
             directory.share_common_folders();
         }

@@ -1,11 +1,12 @@
 //! Writes a file in a directory under another name, so that it appears whole, synced and with its mode.
 
+use super::Readers;
 use super::directory::{Directory, is_absent};
 use super::modes::Mode;
 use anyhow::{Context, Result};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 /// A command that deletes a run may take an empty folder away under us, so we make it again this often.
@@ -71,15 +72,20 @@ impl Directory {
             self.mode()?.impose(folder, &File::open(&place)?, original)?;
             sync_folder_of(&place)?;
         }
-        let (original, own_path) =
-            (original(path)?, self.root.join(format!("{path}#{}", crate::generator().u32(..))));
+        let (root, own_path) =
+            (self.mode()?, self.root.join(format!("{path}#{}", crate::generator().u32(..))));
+        let original = original(path)?.or(self.readers.mode(root, path));
         let file = File::options()
             .write(true)
             .create_new(true)
             .mode(original.map_or(0o666, |_| 0o600))
             .open(&own_path)?;
         let draft = Draft { file, own_path, final_path: self.root.join(path) };
-        self.mode()?.impose(path, &draft.file, original)?;
+        root.impose(path, &draft.file, original)?;
+        if let Readers::User(user) = self.readers {
+            // Root may be writing for them, and must not lock them out.
+            let _ = fchown(&draft.file, Some(user), None);
+        }
         Ok(draft)
     }
 

@@ -109,13 +109,23 @@ impl Store {
         Ok(folders)
     }
 
-    async fn file_stamps(&self, ids: &[String], file: &str) -> Result<Vec<String>> {
+    /// Looks at very many runs of a directory, a part of them in each thread. A bucket gives nothing.
+    pub(super) async fn for_each_run<T: Send + 'static>(
+        &self,
+        ids: &[String],
+        look: impl Fn(&Directory, &[String]) -> std::io::Result<Vec<T>> + Clone + Send + 'static,
+    ) -> Result<Vec<T>> {
         let of_part = |ids: &[String]| {
-            let ids = ids.to_vec();
-            self.in_directory(file, move |directory, file| directory.stamps(&ids, file))
+            let (ids, look) = (ids.to_vec(), look.clone());
+            self.in_directory("", move |directory, _| look(directory, &ids))
         };
         let parts = try_join_all(ids.chunks(ids.len() / THREADS_FOR_STAMPS + 1).map(of_part)).await?;
         Ok(parts.into_iter().flatten().collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+    }
+
+    async fn file_stamps(&self, ids: &[String], file: &str) -> Result<Vec<String>> {
+        let file = file.to_owned();
+        self.for_each_run(ids, move |directory, ids| directory.stamps(ids, &file)).await
     }
 
     /// As [`Store::stamps`], for our result where it lies beside a foreign one. A bucket's stamps are for both.

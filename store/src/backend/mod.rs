@@ -10,6 +10,7 @@ pub mod layout;
 mod listings;
 mod location;
 mod modes;
+mod readers;
 mod transfer;
 
 pub use errors::may_pass;
@@ -17,6 +18,7 @@ pub use errors::{Altered, is_full};
 pub use large::Glance;
 pub use listings::{Found, LANDMARKS_APART};
 pub use location::Location;
+pub use readers::Readers;
 pub use transfer::OnBytes;
 
 use anyhow::{Context, Result, ensure};
@@ -32,8 +34,10 @@ use object_store::{Error, GetResult, ObjectStore, ObjectStoreExt, PutMode};
 use std::fmt;
 use std::io::{ErrorKind, Write};
 use std::sync::Arc;
+use trainmeter_proto::now_unix_ns;
 
 const MOST_STALE_READS: usize = 8;
+const LONGEST_TIMED_WRITE_NS: i64 = 1_500_000_000;
 
 fn replace_tagged(draft: &Draft) -> Result<Option<String>> {
     draft.replace().map(|()| draft.file.metadata().ok().as_ref().map(directory::tag))
@@ -134,15 +138,21 @@ impl Store {
     }
 
     /// Tries everything that a collector will do.
-    pub async fn check_writable(&self) -> Result<()> {
+    ///
+    /// It returns by how many nanoseconds the store's clock is ahead of ours, if the store was quick enough to tell.
+    pub async fn check_writable(&self) -> Result<Option<i64>> {
         let path = format!("{}/{}", layout::WRITE_CHECKS, crate::random_word(12));
         let checked = async {
+            let began_ns = now_unix_ns();
             self.put(&path, Bytes::new()).await?;
+            let took_ns =
+                Some(now_unix_ns() - began_ns).filter(|ns| (0..LONGEST_TIMED_WRITE_NS).contains(ns));
             // A link to a name that exists fails as it should even where there are no links.
             let other = format!("{path}-new");
             let (first, second) =
                 (self.create(&other, Bytes::new()).await, self.create(&path, Bytes::new()).await);
-            let listed = self.files(layout::WRITE_CHECKS).await.and(self.get(&path).await);
+            let modified_ns = async |file: GetResult| Ok(file.meta.last_modified.timestamp_nanos_opt());
+            let listed = self.files(layout::WRITE_CHECKS).await.and(self.read(&path, modified_ns).await);
             self.delete(&path).await.and(self.delete(&other).await)?;
             let created = match first.and(second) {
                 Err(error) if self.directory.is_none() && !may_pass(&error) => {
@@ -151,7 +161,10 @@ impl Store {
                 created => created?,
             };
             ensure!(!created, "it ignores If-None-Match, so two agents could not agree on a run");
-            listed.map(drop)
+            Ok(listed?
+                .flatten()
+                .zip(took_ns)
+                .map(|(modified_ns, took_ns)| modified_ns - began_ns - took_ns / 2))
         };
         checked.await.with_context(|| format!("cannot write to the store {self}{}", self.with_credentials()))
     }
@@ -184,6 +197,15 @@ impl Store {
             }
         }
         anyhow::bail!("{path} keeps changing")
+    }
+
+    /// As `get`, for a file that may be another user's own. One that is closed to us counts as absent.
+    pub async fn get_if_open(&self, path: &str) -> Result<Option<Bytes>> {
+        let is_closed = |directory: &Directory, path: &str| {
+            std::fs::File::open(directory.root.join(path))
+                .is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
+        };
+        if self.in_directory(path, is_closed).await? == Some(true) { Ok(None) } else { self.get(path).await }
     }
 
     /// Refuses a larger file without reading it.

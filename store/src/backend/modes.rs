@@ -8,7 +8,7 @@ use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 
-const STICKY: u32 = 0o1000;
+pub const STICKY: u32 = 0o1000;
 const SET_GROUP: u32 = 0o2000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,6 +25,10 @@ impl Mode {
     /// What is left of it for those who must first pass this folder.
     pub fn within(self, folder: Self) -> Self {
         match folder.bits & 0o001 {
+            // It is open to one group, and only another gets to it.
+            0 if self.bits & 0o004 == 0 && self.group != folder.group => {
+                Self { bits: self.bits & 0o700, ..self }
+            }
             0 => Self { bits: self.bits & (folder.bits | 0o700) & !0o007, group: folder.group },
             _ => self,
         }
@@ -107,5 +111,6 @@ mod tests {
             Mode { bits: 0o755, group: 1 }.within(Mode { bits: 0o750, group: 2 }),
             Mode { bits: 0o750, group: 2 }
         );
+        assert_eq!(Mode { bits: 0o750, group: 1 }.within(Mode { bits: 0o750, group: 2 }).bits, 0o700);
     }
 }

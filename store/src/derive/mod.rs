@@ -7,10 +7,12 @@
 mod checkpoint;
 mod derivation;
 mod publish;
+mod shortfall;
 mod tables;
 
 pub use derivation::{Derivation, TurnLost, Writes};
 pub use publish::retract;
+pub use shortfall::{note_unnamed_loss, open_losses};
 
 use crate::backend::{Store, layout};
 use crate::folder::{Freshness, RunFolder};
@@ -33,6 +35,7 @@ pub async fn look(store: &Store, id: &str, now: Now) -> Result<Run> {
 
 /// Writes the result, and for a run that has ended every other file in its folder. The run is then open.
 pub async fn conclude(store: &Store, id: &str, now: Now) -> Result<RunResult> {
+    note_unnamed_loss(store, id).await?;
     Derivation::resume(store, id, Writes::Tables, Default::default()).await?.0.conclude(now).await
 }
 

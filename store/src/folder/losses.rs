@@ -2,6 +2,7 @@
 //!
 //! A manifest is replaced whenever a run is derived again. Before that, each such segment gets a note in
 //! `records/lost/`. The note stays until the segment is restored, and a second file says that the loss is accepted.
+//! If the manifest is gone too, the segments have no names. One note then stands for them all, and it stays.
 
 use super::{Entry, RunFolder};
 use crate::backend::{Store, layout};
@@ -11,13 +12,16 @@ use anyhow::Result;
 
 const NOTED: &str = ".json";
 const ACCEPTED: &str = ".accepted";
+/// Followed by the number of records that there were.
+const UNNAMED: &str = "fewer-than-";
+const LACKS_SOME: &str = "has lost some of its files";
 
 /// Whether a segment is known to be as this entry says.
 type Sound<'a> = &'a (dyn Fn(&Entry) -> bool + Sync);
 
 pub struct Loss {
     pub segment: Entry,
-    /// "is missing" or "is altered".
+    /// Such as "is missing" or "is altered".
     pub what: &'static str,
     pub is_accepted: bool,
 }
@@ -27,7 +31,10 @@ fn name_of(segment: &Entry) -> &str {
 }
 
 fn note_path(id: &str, segment: &Entry, kind: &str) -> String {
-    format!("{id}/{}/{}{kind}", layout::LOSSES, name_of(segment))
+    match &*segment.path {
+        layout::RECORDS => format!("{id}/{}/{UNNAMED}{}{kind}", layout::LOSSES, segment.size_bytes),
+        _ => format!("{id}/{}/{}{kind}", layout::LOSSES, name_of(segment)),
+    }
 }
 
 async fn fault(store: &Store, id: &str, segment: &Entry) -> Result<Option<&'static str>> {
@@ -47,11 +54,16 @@ async fn notes(store: &Store, id: &str) -> Result<Vec<(Entry, Option<&'static st
     let names = store.files(&folder).await?;
     for stem in names.iter().filter_map(|name| name.strip_suffix(NOTED)).filter(|stem| !stem.starts_with('.'))
     {
+        let is_accepted = names.contains(&format!("{stem}{ACCEPTED}"));
+        if let Some(count) = stem.strip_prefix(UNNAMED).and_then(|count| count.parse().ok()) {
+            notes.push((Loss::unnamed(count).segment, Some(LACKS_SOME), is_accepted));
+            continue;
+        }
         let Some(file) = store.get(&format!("{folder}/{stem}{NOTED}")).await? else { continue };
         let sha256 = serde_json::from_slice(&file).ok().and_then(|noted: Entry| noted.sha256);
         let segment = Entry { path: records::path_of(stem), size_bytes: 0, sha256 };
         let fault = fault(store, id, &segment).await?;
-        notes.push((segment, fault, names.contains(&format!("{stem}{ACCEPTED}"))));
+        notes.push((segment, fault, is_accepted));
     }
     Ok(notes)
 }
@@ -136,6 +148,12 @@ impl RunFolder<'_> {
 }
 
 impl Loss {
+    /// Of a run that had so many records.
+    pub fn unnamed(records: u64) -> Self {
+        let segment = Entry { path: layout::RECORDS.into(), size_bytes: records, sha256: None };
+        Self { segment, what: LACKS_SOME, is_accepted: false }
+    }
+
     /// Why a command will not go on.
     pub fn refusal(&self, id: &str) -> String {
         format!(

@@ -7,7 +7,7 @@
 
 mod sheet;
 
-use crate::backend::{Store, layout};
+use crate::backend::{Readers, Store, layout};
 use crate::index;
 use crate::result_file::{self, Stored};
 use anyhow::{Context, Result};
@@ -31,9 +31,7 @@ pub async fn is_large(store: &Store) -> Result<bool> {
 pub async fn update(store: &Store) -> Result<()> {
     for _ in 0..MOST_ROUNDS {
         let existing = store.get(layout::REPORT).await?;
-        let mut report = ReportCsv::default();
-        index::each_ended(store, true, |run| report.add(&run)).await?;
-        let report = Bytes::from(report.render()?);
+        let (report, readers) = whole_report(store).await?;
         let was_large = existing.as_ref().is_some_and(|existing| existing.len() >= LARGE_BYTES);
         match existing {
             Some(existing) if existing == report => break,
@@ -41,12 +39,31 @@ pub async fn update(store: &Store) -> Result<()> {
             _ => {}
         }
         let is_large = was_large || report.len() >= LARGE_BYTES;
-        store.put(layout::REPORT, report).await.context("cannot write report.csv")?;
+        store.only_for(readers).put(layout::REPORT, report).await.context("cannot write report.csv")?;
         if is_large {
             leave_note(store, &BTreeSet::new()).await?;
         }
     }
     Ok(())
+}
+
+/// It also returns who may read all its runs.
+async fn whole_report(store: &Store) -> Result<(Bytes, Readers)> {
+    // A bucket has no private runs, so it is spared a listing.
+    let ids = if store.is_bucket() { Vec::new() } else { result_file::run_folders(store, &[]).await? };
+    let listed = store.readers_if_listed(&ids).await?;
+    let (mut report, mut readers) = (ReportCsv::default(), Readers::Everybody);
+    index::each_ended(store, true, |run| {
+        let own = ids
+            .binary_search(&run.id)
+            .map_or(store.is_bucket().then_some(Readers::Everybody), |place| listed[place]);
+        if let Some(own) = own {
+            report.add(&run);
+            readers = readers.and(own);
+        }
+    })
+    .await?;
+    Ok((report.render()?.into(), readers))
 }
 
 /// After these runs have ended or changed. In a large store, no other run is looked at.
@@ -57,18 +74,25 @@ pub async fn update_rows(store: &Store, mut ids: BTreeSet<String>) -> Result<()>
     let (mut notes, mut written) = (live_notes(store).await?, None);
     for round in 0..MOST_ROUNDS {
         let existing = store.get(layout::REPORT).await?.unwrap_or_default();
+        let readers_of_old_rows = store.readers(layout::REPORT).await?;
         if written.as_ref() == Some(&existing) {
             break;
         }
         if existing.len() < LARGE_BYTES || !is_ours(&existing) {
             return update(store).await;
         }
-        let report = Bytes::from(sheet::with_rows(&existing, &summaries(store, &ids).await?)?);
+        let (runs, readers) = summaries(store, &ids).await?;
+        let report = Bytes::from(sheet::with_rows(&existing, &runs)?);
         if report == existing {
             // Rows that are there at once may be from a writer that was cut off before it had read the notes.
             return if round == 0 { update(store).await } else { Ok(()) };
         }
-        store.put(layout::REPORT, report.clone()).await.context("cannot write report.csv")?;
+        let readers = readers.and(readers_of_old_rows);
+        store
+            .only_for(readers)
+            .put(layout::REPORT, report.clone())
+            .await
+            .context("cannot write report.csv")?;
         notes.insert(leave_note(store, &ids).await?);
         written = Some(report);
         for name in live_notes(store).await?.into_iter().filter(|name| notes.insert(name.clone())) {
@@ -89,22 +113,27 @@ pub async fn update_rows(store: &Store, mut ids: BTreeSet<String>) -> Result<()>
     Ok(())
 }
 
-/// A run that has not ended, or is gone, has none.
-async fn summaries(store: &Store, ids: &BTreeSet<String>) -> Result<BTreeMap<String, Option<RunSummary>>> {
-    let mut runs = BTreeMap::new();
+/// A run that has not ended, is gone or is too private has none. It also returns who may read all the others.
+async fn summaries(
+    store: &Store,
+    ids: &BTreeSet<String>,
+) -> Result<(BTreeMap<String, Option<RunSummary>>, Readers)> {
+    let (mut runs, mut readers) = (BTreeMap::new(), Readers::Everybody);
     for id in ids {
-        let summary = match result_file::stored(store, id).await {
-            Ok(Some(Stored::Ours(result))) if result.status != Status::Running => {
+        let stored = result_file::stored(store, id).await;
+        let summary = match (stored, store.readers_if_listed(std::slice::from_ref(id)).await?[0]) {
+            (Ok(Some(Stored::Ours(result))), Some(own)) if result.status != Status::Running => {
+                readers = readers.and(own);
                 Some(RunSummary { id: id.clone(), ..RunSummary::of(&result) })
             }
-            Ok(_) => None,
+            (Ok(_), _) => None,
             // Another user's run may be closed to us.
-            Err(error) if store.is_lasting(&error) => continue,
-            Err(error) => return Err(error),
+            (Err(error), _) if store.is_lasting(&error) => continue,
+            (Err(error), _) => return Err(error),
         };
         runs.insert(id.clone(), summary);
     }
-    Ok(runs)
+    Ok((runs, readers))
 }
 
 /// No ids stand for all. Returns the note's name.
@@ -130,9 +159,12 @@ async fn live_notes(store: &Store) -> Result<BTreeSet<String>> {
 
 /// Copies a foreign report to the first free name, unless it is already there.
 async fn preserve(store: &Store, report: Bytes) -> Result<()> {
-    let mut path = "report.kubebench.csv".to_owned();
+    let (store, mut path) =
+        (store.only_for(store.readers(layout::REPORT).await?), "report.kubebench.csv".to_owned());
     for number in 2.. {
-        if store.create(&path, report.clone()).await? || store.get(&path).await?.as_ref() == Some(&report) {
+        if store.create(&path, report.clone()).await?
+            || store.get_if_open(&path).await?.as_ref() == Some(&report)
+        {
             break;
         }
         path = format!("report.kubebench.{number}.csv");
