@@ -105,6 +105,19 @@ class Counters(Parsing):
         self.assert_rate(result, 2)
         self.assertEqual((len(result["attempts"]), result["goodput"]["redone_s"], findings(result)), (1, 0, []))
 
+    def test_ranks_that_write_whole_buffers_give_a_rate_and_no_restarts(self):
+        lines = nanogpt([1000] * 200).splitlines(keepends=True)
+        for ranks, held in [(2, 200), (2, 50), (3, 70), (8, 33)]:
+            buffers = ["".join(lines[start : start + held]) * ranks for start in range(0, len(lines), held)]
+            result = self.parse("".join(buffers))
+            self.assert_rate(result, 1)
+            self.assertEqual((result["goodput"], result.get("restarts")), (None, None))
+            self.assertEqual(result["steps"]["observed"], 200)
+            self.assertIn("buffered ranks", result["missing"]["goodput"])
+        error = "Traceback (most recent call last):\nRuntimeError: no\n"
+        for log in ("".join(lines[:50]) + error) * 3, "".join(lines[:50] * 2 + lines[:60]):
+            self.assertEqual(len(self.parse(log)["restarts"]["lost_steps"]), 2)
+
     def test_a_restart_says_how_many_steps_it_lost(self):
         lines = nanogpt([1000] * 60).splitlines(keepends=True)
         log = "".join(lines[:45] + lines[20:]).encode()

@@ -88,7 +88,13 @@ pub fn explain(
         unless_no_rate("the job printed rates and no step times"),
     );
     add("steps.time_to_first_step_s", report.steps.time_to_first_step_s.is_none(), unless_no_rate(unplaced));
-    add("goodput", report.goodput.is_none(), unless_no_rate("the job's reports do not account for its time"));
+    let unaccounted = match report.has_doubtful_restarts {
+        true => {
+            "its steps come several times, and buffered ranks cannot be told from restarts: print a rank or a time on each line"
+        }
+        false => "the job's reports do not account for its time",
+    };
+    add("goodput", report.goodput.is_none(), unless_no_rate(unaccounted));
     add(
         "goodput.fraction",
         report.goodput.as_ref().is_some_and(|goodput| goodput.fraction.is_none()),

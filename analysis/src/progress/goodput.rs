@@ -5,6 +5,9 @@ use super::measurement::Measurement;
 use trainmeter_model::Goodput;
 use trainmeter_model::text::tidy;
 
+/// A rank that was killed has not written its last buffer.
+const LEAST_REPEATED_SHARE: f64 = 0.75;
+
 pub struct TimeBreakdown {
     pub goodput: Option<Goodput>,
     pub lost_steps: Vec<i64>,
@@ -71,6 +74,29 @@ pub fn account(measurement: &Measurement<'_>, span: Option<(f64, f64)>) -> TimeB
         warmup_steps,
         kept_steps,
     }
+}
+
+/// Whether what looks like restarts may be ranks that write whole buffers to one file, each with the same steps.
+///
+/// Nearly every step then comes again, the last ones too, with no error between and no clock that has room for it.
+pub fn may_be_ranks_buffers(
+    measurement: &Measurement<'_>,
+    goodput: &Goodput,
+    span: Option<(f64, f64)>,
+) -> bool {
+    let ([track], [earlier @ .., last]) = (&measurement.tracks[..], &measurement.segments[..]) else {
+        return false;
+    };
+    let (end, length) = (last.last().to_count, last.last().to_count - last.start_count());
+    let has_ended_twice = earlier.iter().any(|segment| 10 * (segment.last().to_count - end).abs() <= length);
+    let kept_s = goodput.warmup_s + goodput.training_s + goodput.stalls_s;
+    let has_room = span.is_some_and(|(started_s, ended_s)| kept_s + goodput.redone_s <= ended_s - started_s);
+    let has_timestamps = track.summary.last.as_ref().is_some_and(|step| step.unix_time_s.is_some());
+    has_ended_twice
+        && goodput.redone_s >= LEAST_REPEATED_SHARE * kept_s
+        && track.troubles < earlier.len()
+        && !has_room
+        && !has_timestamps
 }
 
 fn milliseconds(seconds: f64) -> f64 {

@@ -24,6 +24,8 @@ pub struct ProgressSummary<'a> {
     pub throughput: Vec<Throughput>,
     pub goodput: Option<Goodput>,
     pub lost_steps: Vec<i64>,
+    /// Steps come several times, and it is not known whether the job or only its log repeats them.
+    pub has_doubtful_restarts: bool,
     pub collectives: Vec<CollectiveResult>,
     pub metrics: Map<String, serde_json::Value>,
     pub kubebench: Map<String, serde_json::Value>,
@@ -272,6 +274,8 @@ fn describe_steps(
     account.goodput.take_if(|goodput| is_lone || (goodput.fraction.is_some() && share > Some(2.0)));
     // The meter counts from 1 in each process, so it cannot tell which steps were done again.
     account.goodput.take_if(|_| source.name == INSIDE && measurement.segments.len() > 1);
+    let is_doubtful = |goodput: &mut Goodput| goodput::may_be_ranks_buffers(measurement, goodput, span);
+    report.has_doubtful_restarts = account.goodput.take_if(is_doubtful).is_some();
     let is_placed = account.goodput.as_ref().is_some_and(|goodput| goodput.fraction.is_some());
     let is_measured = !measurement.steady.is_empty();
     let counts_steps = measurement.tracks.iter().all(|track| track.summary.slot == STEPS);
@@ -315,6 +319,7 @@ fn describe_steps(
         .segments
         .windows(2)
         .filter(|pair| pair[0].attempt == pair[1].attempt && !pair[1].intervals[0].begins_phase);
+    let restarted = restarted.filter(|_| !report.has_doubtful_restarts);
     report.restarts = Vec::from_iter(
         restarted.map(|pair| Restart { attempt: pair[0].attempt, after_s: pair[0].last().at_s }),
     );

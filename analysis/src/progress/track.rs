@@ -39,6 +39,9 @@ pub struct Track {
     pub is_announced_as_evaluation: bool,
     /// Its last line's place among the lines of all tracks.
     pub last_arrival: u64,
+    /// How often a sign of trouble has come after its steps.
+    pub troubles: usize,
+    has_stepped_since_trouble: bool,
     counter: Counter,
     pub summary: TrackSummary,
 }
@@ -115,6 +118,8 @@ impl Track {
             is_evaluation: false,
             is_announced_as_evaluation: false,
             last_arrival: 0,
+            troubles: 0,
+            has_stepped_since_trouble: false,
             counter: Counter::default(),
             summary: TrackSummary {
                 started_s: (!attempt.start.saved_log).then_some(attempt.started_s),
@@ -156,6 +161,7 @@ impl Track {
         }
         self.summary.lines_behind +=
             u64::from(step.step < std::mem::replace(&mut self.summary.last_position, step.step));
+        self.has_stepped_since_trouble = true;
         let arrived_s = self.summary.started_s.map(|_| arrived_s);
         self.counter.push(step, arrived_s, &mut |line| self.summary.take(line, emit));
     }
@@ -169,6 +175,7 @@ impl Track {
     }
 
     pub fn note(&mut self, trouble: Trouble) {
+        self.troubles += usize::from(std::mem::take(&mut self.has_stepped_since_trouble));
         self.counter.note(trouble);
     }
 
