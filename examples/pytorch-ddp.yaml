@@ -64,7 +64,7 @@ metadata:
   name: ddp-code
 data:
   ddp.py: |
-    import json, os, sys
+    import json, os, sys, time
     import torch, torch.distributed as dist
 
     has_gpus = torch.cuda.is_available()
@@ -84,3 +84,5 @@ data:
             optimizer.step()
             print(json.dumps({"step": step, "samples": batch * dist.get_world_size(), "loss": loss.item()}), file=events)
     dist.destroy_process_group()
+    # Gloo's threads may still be letting go of tensors, which aborts a Python that has begun to exit.
+    time.sleep(0.2)

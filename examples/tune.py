@@ -45,6 +45,10 @@ def main() -> None:
         (model(batch) - batch).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+        # Gloo's threads may still be letting go of tensors, which aborts a Python that has begun to exit.
+        time.sleep(0.2)
 
 
 if __name__ == "__main__":

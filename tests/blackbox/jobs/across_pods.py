@@ -69,6 +69,8 @@ def train(options):
                 Path("saving").write_text(str(step))
                 Path("saving").replace(checkpoint)
     torch.distributed.barrier()
+    # Gloo's threads may still be letting go of tensors, which aborts a Python that has begun to exit.
+    time.sleep(0.2)
 
 
 def main(folder, steps, *words):

@@ -109,6 +109,8 @@ def unharmed():
 
     summed(torch.ones(2))
     torch.distributed.destroy_process_group()
+    # Gloo's threads may still be letting go of tensors, which aborts a Python that has begun to exit.
+    time.sleep(0.2)
 
 
 globals()[sys.argv[1]]()
