@@ -25,8 +25,17 @@ pub struct Attachments {
 /// By the file's name.
 type Objects = BTreeMap<String, Map<String, Value>>;
 
+/// Many jobs give the same ending to a file with an object on each line.
+fn was_meant_as_an_object(name: &str, file: &[u8]) -> bool {
+    name.ends_with(".json") && {
+        let text = trainmeter_proto::text::decode(file);
+        let first_line = text.trim_start().lines().next().unwrap_or("");
+        first_line.starts_with('{') && json::object_in(first_line).is_err()
+    }
+}
+
 impl Attachments {
-    /// An error says why the file is not kept.
+    /// An error says why the file is not kept, or gives no metrics.
     pub fn push(
         &mut self,
         (member, attempt): Author<'_>,
@@ -56,7 +65,14 @@ impl Attachments {
             self.unfinished.insert(path, file);
             return Ok(());
         }
-        if let Some(object) = path.starts_with("result/").then(|| json::object(&file).ok()).flatten() {
+        let object = path.starts_with("result/").then(|| json::object(&file));
+        let fault = object
+            .as_ref()
+            .and_then(|object| object.as_ref().err())
+            .filter(|_| was_meant_as_an_object(name, &file));
+        let outcome =
+            fault.map_or(Ok(()), |fault| Err(format!("{name:.200} is kept, but gives no metrics: {fault}")));
+        if let Some(Ok(object)) = object {
             let writer = (member.to_owned(), attempt);
             let index = self.objects.iter().rposition(|(known, _)| *known == writer).unwrap_or_else(|| {
                 self.objects.push((writer, Objects::new()));
@@ -66,7 +82,7 @@ impl Attachments {
         }
         self.make_way(&path, member, &file);
         self.files.insert(path, (attempt, file));
-        Ok(())
+        outcome
     }
 
     /// Moves aside what an earlier attempt left at this path, above it or below it.

@@ -73,9 +73,8 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    pub fn new(source: &Source, first: &Record, stored: &StoredBatch, earlier: &[Self]) -> Self {
-        let firsts_ns = earlier.iter().find_map(|attempt| attempt.observed.store_clock_ahead_ns);
-        let skew_ns = crate::clocks::skew_ns(stored, firsts_ns);
+    pub fn new(source: &Source, first: &Record, stored: &StoredBatch, chosen_clock_ns: Option<i64>) -> Self {
+        let skew_ns = crate::clocks::skew_ns(stored, chosen_clock_ns);
         let mut attempt = Self {
             index: 0,
             member: Member::default(),

@@ -2,6 +2,7 @@
 
 use crate::attachments::Attachments;
 use crate::attempt::Attempt;
+use crate::clocks;
 use crate::hardware::Gpus;
 use crate::host::Hosts;
 use crate::progress::Progress;
@@ -34,6 +35,8 @@ pub struct Fold {
     /// The instances of the addenda that have been taken, so that none counts twice.
     addenda: BTreeSet<u64>,
     early_bytes: usize,
+    /// The clock that all times are on, by how far the store's is ahead of it.
+    clock_ns: Option<i64>,
     pub(crate) state: FoldState,
 }
 
@@ -79,7 +82,9 @@ impl Fold {
         }
         let attempts = &mut self.state.attempts;
         let index = *self.attempt_indexes.entry(source.attempt).or_insert_with(|| {
-            let mut attempt = Attempt::new(source, first, &stored, attempts);
+            self.clock_ns =
+                self.clock_ns.or(stored.observed.as_ref().and_then(|observed| observed.store_clock_ahead_ns));
+            let mut attempt = Attempt::new(source, first, &stored, self.clock_ns);
             if let Some(Kind::Start(start)) = first.kind() {
                 attempt.start = start;
             }
@@ -128,15 +133,30 @@ impl Fold {
         self.sequencers().any(|sequencer| sequencer.has_missed)
     }
 
-    /// If it has waited for records in vain, a fold that must be given all batches again.
+    fn usual_clock_ns(&self) -> Option<i64> {
+        clocks::usual_ns(
+            self.state.attempts.iter().filter_map(|attempt| attempt.observed.store_clock_ahead_ns).collect(),
+        )
+    }
+
+    /// Whether its times are on the clock of a node that turned out to be off. Only [`Fold::again`] changes that.
+    pub fn has_an_odd_clock(&self) -> bool {
+        clocks::skew_by_the_store_ns(self.clock_ns, self.usual_clock_ns()) != 0
+    }
+
+    /// If it has an odd clock or has waited for records in vain, a fold that must be given all batches again.
     /// That one knows the holes, so what follows a hole is counted in its turn.
     pub fn again(&self) -> Option<Self> {
         let again = |(&instance, (attempt, sequencer)): (_, &(u64, Sequencer))| {
             (instance, (*attempt, sequencer.again()))
         };
-        self.sequencers()
-            .any(|sequencer| sequencer.is_in_doubt() || sequencer.has_given_up || sequencer.has_missed)
-            .then(|| Self { instances: self.instances.iter().map(again).collect(), ..Self::default() })
+        let has_waited =
+            |sequencer: &Sequencer| sequencer.is_in_doubt() || sequencer.has_given_up || sequencer.has_missed;
+        (self.sequencers().any(has_waited) || self.has_an_odd_clock()).then(|| Self {
+            instances: self.instances.iter().map(again).collect(),
+            clock_ns: self.usual_clock_ns(),
+            ..Self::default()
+        })
     }
 
     pub fn record_count(&self) -> u64 {

@@ -28,7 +28,7 @@ impl OwnSteps {
     fn push(&mut self, source: &Source, record: &Record) {
         let Self { progress, attempt, has_start } = self;
         let attempt =
-            attempt.get_or_insert_with(|| Attempt::new(source, record, &StoredBatch::default(), &[]));
+            attempt.get_or_insert_with(|| Attempt::new(source, record, &StoredBatch::default(), None));
         let at_s = attempt.time_s(record.monotonic_ns);
         attempt.heard_s = attempt.heard_s.max(at_s);
         match record.kind() {

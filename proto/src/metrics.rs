@@ -1,6 +1,8 @@
 //! What the name of a job's metric says of it.
 
 fn words(name: &str) -> Vec<String> {
+    // `valLoss` is two words too.
+    let name = name.replace("Loss", "_loss");
     let words = name.split(|character: char| !character.is_ascii_alphabetic());
     words.filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
 }

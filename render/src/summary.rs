@@ -310,7 +310,10 @@ pub fn gaps(result: &RunResult) -> Vec<String> {
     let expected = completeness.agents_expected.filter(|&expected| expected > completeness.agents_seen);
     let absent =
         expected.map(|expected| format!("{} of {expected} agents have reported", completeness.agents_seen));
-    let gaps = completeness.gaps.iter().map(|gap| format!("{} of {}: {}", gap.kind, gap.member, gap.reason));
+    let gaps = completeness.gaps.iter().map(|gap| match gap.member.as_str() {
+        "" => gap.reason.clone(),
+        member => format!("{} of {member}: {}", gap.kind, gap.reason),
+    });
     let mut lines = Vec::from_iter(absent.into_iter().chain(gaps));
     lines.dedup();
     lines

@@ -38,7 +38,8 @@ pub async fn read(store: &Store, series_key: &str) -> Result<Vec<RunSummary>> {
     let folder = format!("{}/{series_key}", layout::HISTORY);
     let names = store.files(&folder).await?.into_iter().filter(|name| !name.starts_with('.'));
     let read = |path: String| async move {
-        let file = store.get_if_open(&path).await?;
+        let file =
+            store.get(&path).await.with_context(|| format!("{} cannot be read", store.locate(&path)))?;
         file.map(|file| serde_json::from_slice(&file))
             .transpose()
             .with_context(|| format!("{} is damaged; delete it", store.locate(&path)))

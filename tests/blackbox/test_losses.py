@@ -62,6 +62,12 @@ class Suite:
         self.trainmeter("verify")
         self.assertFalse(self.result()["completeness"]["complete"])
 
+    def test_a_manifest_that_is_lost_alone_is_no_loss(self):
+        self.measure(["sh", "-c", "for s in 1 2 3 4 5 6 2 3 4 5 6 7; do echo step $s loss 1; sleep 0.02; done"])
+        self.remove("it/manifest.json")
+        self.assertTrue(self.measure(stepping(30))["completeness"]["complete"])
+        self.trainmeter("verify")
+
     def test_an_altered_segment_counts_as_lost_until_it_is_restored(self):
         first = self.lose_first_attempt(lambda path, content: self.put(path, content[:-1] + bytes([content[-1] ^ 1])))
         self.measure(["true"])

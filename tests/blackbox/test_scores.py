@@ -28,7 +28,9 @@ class Scores(Case):
         for run, (metrics, has_diverged) in enumerate(
             [
                 (lambda step: {"val_loss": 2.5 if step < 20 else nan}, True),
-                (lambda step: {"val_loss": nan, "loss": 2.5}, False),
+                (lambda step: {"valLoss": 2.5 if step < 20 else nan}, True),
+                (lambda step: {"val_loss": float("inf"), "train_ppl": 20}, False),
+                (lambda step: {"val_loss": 2.5 if step < 20 else nan, "loss": 2.5}, False),
                 (lambda step: {"val_loss": nan if step % 10 else 2.5}, False),
                 (lambda step: {"val/empty/loss": nan, "val/wiki/loss": 2.5}, False),
             ]
@@ -38,6 +40,21 @@ class Scores(Case):
         self.scored("alone", {"eval_loss": nan})
         self.scored("beside", {"eval_loss": nan, "train_loss": 2.5})
         self.assertEqual([findings(self.result(run)) for run in ("alone", "beside")], [["nan_loss"], []])
+
+    def test_a_result_file_hides_no_nan_in_a_list_and_is_named_if_it_cannot_be_read(self):
+        for run, (text, found, is_complete) in enumerate(
+            [
+                ('{"train": {"loss": [1, NaN]}}', ["nan_loss"], True),
+                ('{"train": {"loss": [NaN, 1]}}', [], True),
+                ('{"loss": 1e999}', [], False),
+                ('{"loss": 0.5, "acc', [], False),
+                ('{"step": 1}\n{"step": 2}', [], True),
+            ]
+        ):
+            job = ["sh", "-c", 'printf %s "$0" > kept/result/r.json', text]
+            self.trainmeter("run", "--run-id", f"r{run}", "--collect", "kept", "--", *job)
+            result = self.result(f"r{run}")
+            self.assertEqual((findings(result), result["completeness"]["complete"]), (found, is_complete), text)
 
     def test_a_handled_error_spoils_only_a_run_that_has_not_shown_its_end(self):
         lines = [f"{step}\timages/sec: 100.0 +/- 0.0 (jitter = 0.0)\t7.5" for step in (1, 10, 20)]

@@ -62,6 +62,19 @@ class Secrets(Case):
         stored = self.stored("it/config/software.json").decode()
         self.assertRegex(stored, r'(?s)"ACME": "\[redacted\]".*"NCCL_DEBUG": "INFO"')
 
+    def test_an_escaped_secret_and_one_in_a_table_are_cleaned(self):
+        job = python("""
+            import json, os
+            secret = os.environ["DB_PASSWORD"]
+            print(json.dumps([secret]), secret.encode())
+            print("| password | Tr0ub4dorHorse9 |\\n│ api_key  │ Tr0ub4dorHorse9 │\\n| token | accuracy |")
+            json.dump({"cfg": secret}, open("kept/result/r.json", "w"))
+        """)
+        result = self.measure(job, "--collect", "kept", env={"DB_PASSWORD": "Zk9päW7q2Lm"})
+        output = self.stored("it/output/worker-0.log")
+        self.assertEqual(result["metrics"], {"cfg": "[redacted]"})
+        self.assertEqual([word in output for word in (b"W7q2Lm", b"Horse9", b"accuracy")], [False, False, True])
+
     def test_a_binary_file_with_a_secret_is_named_and_not_kept_broken(self):
         job = ["sh", "-c", r'printf "\0%s" "$DB_PASS_PROD" > kept/output/args.bin']
         self.measure(job, "--collect", "kept", env=VARIABLES)

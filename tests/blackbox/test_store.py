@@ -11,7 +11,7 @@ import time
 import minio
 from backends import InBucket, InDirectory
 from harness import AGENT, READERS, ROOT, TRAINMETER, Case, python, rate, readers, stepping, wait_for, warnings
-from standin import gpus
+from standin import gpus, skewed_clock
 
 
 class Suite:
@@ -23,23 +23,26 @@ class Suite:
         caches = (".trainmeter/index", ".trainmeter/stamps")
         return {path: self.stored(path) for path in self.paths() if not path.startswith(caches)}
 
-    def test_agents_whose_clocks_differ_give_one_run_of_the_true_length(self):
-        library = self.folder / "skewed_clock.so"
-        self.call("cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/fixtures/skewed_clock.c")
-        step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "3", "LD_PRELOAD": str(library)}
-        nodes = [{"SLURM_PROCID": str(rank), "CLOCK_AHEAD_S": ahead} for rank, ahead in enumerate(["0", "600", "-300"])]
-        began = time.monotonic()
-        agents = []
-        for node in nodes:
-            agents.append(self.start(TRAINMETER, "run", "--", *stepping(60, 0.05), env=step | node))
-            wait_for(lambda: any(path.endswith(".pb.zst") for path in self.paths()), "the first records")
-        for agent in agents:
-            self.finish(agent)
-        took_s, result = time.monotonic() - began, self.result(self.only_run()["id"])
-        self.assertEqual((result["status"], result["completeness"]["complete"]), ("succeeded", True))
-        self.assertTrue(3 <= result["duration_s"] <= took_s + 3, result["duration_s"])
-        self.assertAlmostEqual(rate(result, "steps/s")["steady"], 20, delta=0.2)
+    def test_agents_whose_clocks_differ_give_one_run_at_its_true_time(self):
+        for job, aheads_s in enumerate([(-300, 0, 600), (0, -300)]):
+            step = {"SLURM_JOB_ID": str(job), "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": str(len(aheads_s))}
+            began_s, agents, before = time.time(), [], self.segment_times_s()
+            for rank, ahead_s in enumerate(aheads_s):
+                node = step | skewed_clock(self.folder, ahead_s) | {"SLURM_PROCID": str(rank)}
+                agents.append(self.start(TRAINMETER, "run", f"--name=j{job}", "--", *stepping(60, 0.05), env=node))
+                wait_for(lambda before=before: self.segment_times_s() - before, "the first records")
+            for agent in agents:
+                self.finish(agent)
+            self.assertLess(min(self.segment_times_s() - before), began_s - 200, "the clock was really off")
+            (result,) = self.listed("--name", f"j{job}")
+            self.assertEqual((result["status"], result["completeness"]["complete"]), ("succeeded", True))
+            self.assertTrue(3 <= result["duration_s"] <= time.time() - began_s + 3, result["duration_s"])
+            self.assertTrue(began_s - 3 <= result["started_unix_ms"] / 1e3 <= time.time())
+            self.assertAlmostEqual(rate(result, "steps/s")["steady"], 20, delta=0.2)
         self.trainmeter("verify")
+
+    def segment_times_s(self):
+        return {int(name[1]) / 1e6 for path in self.paths() if (name := re.search(r"/records/(\d+)-", path))}
 
     def assert_manifest_is_true(self, run="it", name="manifest.json"):
         files = {path.removeprefix(f"{run}/"): self.stored(path) for path in self.paths() if path.startswith(f"{run}/")}

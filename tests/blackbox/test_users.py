@@ -78,7 +78,7 @@ class Users(Case):
             if not mode(path) & 0o007:
                 shutil.rmtree(path)
         self.as_user(4202, self.program, *self.private_job("open-x"))
-        self.as_user(4202, self.program, "gate", "n")
+        self.assertIn(b"a pruned run may be", self.as_user(4202, self.program, "gate", "n", code=3).stdout)
 
     def test_an_archive_tells_nobody_else_of_a_private_stores_run(self):
         self.store.mkdir(0o700)
@@ -104,6 +104,14 @@ class Users(Case):
         self.trainmeter("run", "--", "true")
         self.assertNotIn(b"private-x", self.readable_by(4202, self.store))
         self.assertIn(b"private-x", self.readable_by(4201, self.store / "report.csv"))
+
+    def test_a_private_run_of_roots_neither_shows_to_a_stores_owner_nor_locks_them_out(self):
+        self.store.mkdir()
+        os.chown(self.store, 4201, 4201)
+        self.trainmeter(*self.private_job(), umask=0o077)
+        self.assertNotIn(b"private-x", self.readable_by(4201, self.store))
+        self.as_user(4201, self.program, *self.private_job("open-x"))
+        self.assertIn(b"open-x", self.stored("report.csv"))
 
     def test_a_large_report_takes_no_row_of_a_private_run(self):
         self.store.mkdir()

@@ -8,6 +8,7 @@ mod environment;
 mod files;
 mod names;
 mod shapes;
+mod spellings;
 mod stream;
 
 pub use files::Withheld;
@@ -138,16 +139,7 @@ impl Secrets {
         let lines = lines.filter(|line| {
             line.len() >= SHORTEST_SECRET_BYTES && !is_plain(line) && !line.starts_with("-----")
         });
-        // The job may print a secret escaped, in a quoted string or in a URL.
-        let spellings = lines.flat_map(|line| {
-            let escaped = line.replace('\\', "\\\\");
-            [
-                line.into(),
-                escaped.replace('"', "\\\""),
-                escaped.replace('\'', "\\'"),
-                url::form_urlencoded::byte_serialize(line.as_bytes()).collect(),
-            ]
-        });
+        let spellings = lines.flat_map(spellings::of);
         Self(BTreeSet::<String>::from_iter(spellings).iter().map(|value| Known::of(value)).collect())
     }
 

@@ -25,7 +25,7 @@ static CARRIER: LazyLock<Regex> = LazyLock::new(|| {
 static NAME_END: LazyLock<Regex> = LazyLock::new(|| {
     pattern(concat!(
         r"(?i:key|token|secret|pass|pwd|auth|cred|cookie|sig|jwt|webhook|connection_?string)[\w.-]*",
-        r#"(?:\x1b\[[\d;]*m)*(?:\\?["']?(?: *[=:] *|, *)| \.{3,} | +)(?:\x1b\[[\d;]*m)*(?:\\?["'])?(?:Bearer |Basic |[Tt]oken )?"#,
+        r#"(?:\x1b\[[\d;]*m)*(?:\\?["']?(?: *[=:] *|, *)| \.{3,} | +(?:\||\xe2\x94\x82) +| +)(?:\x1b\[[\d;]*m)*(?:\\?["'])?(?:Bearer |Basic |[Tt]oken )?"#,
     ))
 });
 
@@ -110,7 +110,8 @@ fn value_at(text: &[u8], start: usize) -> Range<usize> {
 fn is_secret(name: &str, separator: &[u8], value: &[u8], is_open: bool) -> bool {
     let (is_flag, is_variable) =
         (name.starts_with('-'), name.contains('_') && !name.contains(char::is_lowercase));
-    let is_assigned = separator.iter().any(|byte| b"=:.".contains(byte));
+    // The last two are the lines of a table.
+    let is_assigned = separator.iter().any(|byte| b"=:.|\xe2".contains(byte));
     let is_path =
         value.starts_with(b"/") && !value.contains(&b'+') && !name.to_lowercase().contains("secret");
     if !(is_assigned || is_flag)

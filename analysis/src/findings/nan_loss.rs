@@ -2,6 +2,7 @@
 
 use super::rule::*;
 use crate::progress::Divergence;
+use serde_json::Value;
 use trainmeter_proto::json;
 use trainmeter_proto::metrics::{is_training_loss, is_validation_loss};
 
@@ -23,7 +24,10 @@ fn in_the_log(facts: &Facts<'_>) -> Option<Finding> {
 
 /// A result file's `NaN` is kept as text.
 fn nan_in_files(facts: &Facts<'_>) -> Option<Finding> {
-    let is_nan = |value| json::scalar(value).is_some_and(|number| !number.is_finite());
+    let is_nan = |value: &Value| {
+        let latest = value.as_array().and_then(|history| history.last()).unwrap_or(value);
+        json::scalar(latest).is_some_and(|number| !number.is_finite())
+    };
     let leaves = json::leaves(&facts.result.metrics);
     let losses = |is_of_kind: fn(&str) -> bool| leaves.iter().filter(move |(name, _)| is_of_kind(name));
     let (name, _) = match losses(is_training_loss).next() {

@@ -89,10 +89,12 @@ impl LossWatcher {
         !self.losses.is_empty()
     }
 
-    /// For a job that reports no training loss. One set may be empty, and a job may write NaN between evaluations.
+    /// For a job that reports no training loss. One set may be empty, and a job may write NaN before and between
+    /// evaluations.
     pub fn divergence_in_validation(&self) -> Option<Divergence> {
-        let has_diverged =
-            |streak: &Streak| streak.latest.is_some() && streak.reports > 2 * streak.longest_before;
+        let has_diverged = |streak: &Streak| {
+            streak.sound.is_some() && streak.latest.is_some() && streak.reports > 2 * streak.longest_before
+        };
         let (name, streak) = self.validation_losses.first_key_value()?;
         self.validation_losses.values().all(has_diverged).then(|| Divergence {
             since_step: streak.since_step,

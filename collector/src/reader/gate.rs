@@ -61,10 +61,11 @@ impl RunSeries {
                 Err(error) => unreadable.push((id, error)),
             }
         }
-        let (mut history, present) = (
-            reader.history(&history::series_key(name)).await?,
-            BTreeSet::from_iter(runs.iter().map(|run| &run.id)),
-        );
+        let (mut history, unread_history) = match reader.history(&history::series_key(name)).await {
+            Ok(history) => (history, None),
+            Err(error) => (Vec::new(), Some(format!("a pruned run may be the baseline, and {error:#}"))),
+        };
+        let present = BTreeSet::from_iter(runs.iter().map(|run| &run.id));
         history.retain(|run| !present.contains(&run.id));
         let removed = history.iter().map(|run| run.id.clone()).collect();
         runs.extend(history);
@@ -89,6 +90,7 @@ impl RunSeries {
             .map(|(id, error)| {
                 format!("{id} cannot be read, and may be the newest run or the baseline: {error:#}")
             })
+            .chain(unread_history)
             .collect();
         let newest = runs.pop();
         let runs = Vec::from_iter(reader.select(&runs, &query).await?.into_iter().chain(newest));

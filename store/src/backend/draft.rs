@@ -1,12 +1,11 @@
 //! Writes a file in a directory under another name, so that it appears whole, synced and with its mode.
 
-use super::Readers;
 use super::directory::{Directory, is_absent};
 use super::modes::Mode;
 use anyhow::{Context, Result};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, fchown};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 /// A command that deletes a run may take an empty folder away under us, so we make it again this often.
@@ -69,7 +68,9 @@ impl Directory {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => continue,
                 made => made?,
             }
-            self.mode()?.impose(folder, &File::open(&place)?, original)?;
+            let made = File::open(&place)?;
+            self.mode()?.impose(folder, &made, original)?;
+            self.hand_over(folder, &made)?;
             sync_folder_of(&place)?;
         }
         let (root, own_path) =
@@ -82,10 +83,7 @@ impl Directory {
             .open(&own_path)?;
         let draft = Draft { file, own_path, final_path: self.root.join(path) };
         root.impose(path, &draft.file, original)?;
-        if let Readers::User(user) = self.readers {
-            // Root may be writing for them, and must not lock them out.
-            let _ = fchown(&draft.file, Some(user), None);
-        }
+        self.hand_over(path, &draft.file)?;
         Ok(draft)
     }
 

@@ -7,8 +7,10 @@ use super::directory::{Directory, is_absent};
 use super::modes::{Mode, STICKY};
 use super::{Store, layout};
 use anyhow::Result;
-use std::fs::{self, Metadata};
-use std::os::unix::fs::MetadataExt;
+use nix::unistd::geteuid;
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::Path;
 
 const READ: u32 = 0o4;
@@ -41,13 +43,16 @@ impl Readers {
             (Self::Nobody, _) | (_, Self::Nobody) => Self::Nobody,
             (Self::Everybody, fewer) | (fewer, Self::Everybody) => fewer,
             (user @ Self::User(_), Self::Group(_)) | (Self::Group(_), user @ Self::User(_)) => user,
-            _ => Self::User(nix::unistd::geteuid().as_raw()),
+            _ => Self::User(geteuid().as_raw()),
         }
     }
 
     /// Whether a run with these readers may be in a file that `audience` needs.
     fn include(self, audience: Self) -> bool {
-        self != Self::Nobody && (matches!(audience, Self::User(_)) || self.and(audience) == audience)
+        match (self, audience) {
+            (Self::Everybody, _) | (Self::Group(_), Self::User(_)) => true,
+            _ => self == audience,
+        }
     }
 
     /// The mode of a file for only these, at `path` in a store whose root has this mode.
@@ -68,7 +73,7 @@ fn readers_of(root: &Path, path: &str) -> Readers {
         readers = readers.and(match fs::metadata(&place) {
             Ok(found) => Readers::with_right(&found, if found.is_dir() { ENTER } else { READ }),
             Err(error) if is_absent(&error) => return Readers::Nobody,
-            Err(_) => Readers::User(nix::unistd::geteuid().as_raw()),
+            Err(_) => Readers::User(geteuid().as_raw()),
         });
     }
     readers
@@ -86,6 +91,20 @@ fn audience(root: &Metadata) -> Readers {
         // In a folder like /tmp, nobody can change the mode of a report that another has made.
         Readers::Group(_) if root.mode() & STICKY != 0 => Readers::with_right(root, ENTER),
         writers => writers,
+    }
+}
+
+impl Directory {
+    /// Root may be writing in somebody's own store, and must not lock them out of what all runs need.
+    pub(super) fn hand_over(&self, path: &str, made: &File) -> io::Result<()> {
+        let user = match self.readers {
+            Readers::User(user) if made.metadata()?.is_file() => user,
+            _ if layout::is_common(path) && geteuid().is_root() => fs::metadata(&self.root)?.uid(),
+            _ => return Ok(()),
+        };
+        // A file system may not allow it.
+        let _ = fchown(made, Some(user), None);
+        Ok(())
     }
 }
 
@@ -126,10 +145,11 @@ mod tests {
 
     #[test]
     fn a_run_is_listed_only_if_all_who_write_the_store_may_read_it() {
-        let listed_for =
-            |audience| [Nobody, User(1), Group(1), Group(2), Everybody].map(|run| run.include(audience));
-        assert_eq!(listed_for(User(1)), [false, true, true, true, true]);
-        assert_eq!(listed_for(Group(1)), [false, false, true, false, true]);
-        assert_eq!(listed_for(Everybody), [false, false, false, false, true]);
+        let listed_for = |audience| {
+            [Nobody, User(2), User(1), Group(1), Group(2), Everybody].map(|run| run.include(audience))
+        };
+        assert_eq!(listed_for(User(1)), [false, false, true, true, true, true]);
+        assert_eq!(listed_for(Group(1)), [false, false, false, true, false, true]);
+        assert_eq!(listed_for(Everybody), [false, false, false, false, false, true]);
     }
 }

@@ -168,7 +168,7 @@ impl Derivation {
         Ok(())
     }
 
-    /// Reads all records again if some were waited for in vain, now that it is known which exist.
+    /// Reads all records again if some were waited for in vain or put on an odd clock, now that it knows better.
     pub async fn read_again(&mut self) -> Result<()> {
         let Some(fold) = self.folded.fold.again() else { return Ok(()) };
         self.start_again(fold);

@@ -107,7 +107,7 @@ impl Derivation {
         let is_from_zero = self.segments().is_empty();
         self.read(listing, Since::START, true).await?;
         // Holes alone change only the order in which records count, which is not worth a large run's history.
-        if is_from_zero || self.folded.fold.has_missed_records() {
+        if is_from_zero || self.folded.fold.has_missed_records() || self.folded.fold.has_an_odd_clock() {
             self.read_again().await?;
         }
 
