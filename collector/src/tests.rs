@@ -217,7 +217,8 @@ async fn nobody_reads_what_a_checkpoint_covers_and_verify_still_checks_it() {
         .await
         .unwrap();
     derive::finalise(&store, ID, now(Lease::Expired)).await.unwrap();
-    assert_eq!(altered().await, [records::path_of(&pack)]);
+    // The pack's name shows the damage, and the old result that records are gone.
+    assert_eq!(altered().await, [records::path_of(&pack), layout::RECORDS.into()]);
 }
 
 #[tokio::test]
