@@ -29,8 +29,12 @@ type Objects = BTreeMap<String, Map<String, Value>>;
 fn was_meant_as_an_object(name: &str, file: &[u8]) -> bool {
     name.ends_with(".json") && {
         let text = trainmeter_proto::text::decode(file);
-        let first_line = text.trim_start().lines().next().unwrap_or("");
-        first_line.starts_with('{') && json::object_in(first_line).is_err()
+        let has_an_object = text.lines().any(|line| line.starts_with('{'));
+        text.trim_start().lines().next().is_none_or(|first| {
+            !first.starts_with('[')
+                && (has_an_object || first.starts_with('{'))
+                && json::object_in(first).is_err()
+        })
     }
 }
 

@@ -48,6 +48,9 @@ class Scores(Case):
                 ('{"train": {"loss": [NaN, 1]}}', [], True),
                 ('{"loss": 1e999}', [], False),
                 ('{"loss": 0.5, "acc', [], False),
+                ('// scores\n{"loss": 0.5}', [], False),
+                ("", [], False),
+                ("[\n{}\n]", [], True),
                 ('{"step": 1}\n{"step": 2}', [], True),
             ]
         ):

@@ -165,6 +165,14 @@ class Users(Case):
 
 
 class Modes(Case):
+    def test_a_link_in_a_shared_store_does_not_get_its_target_shared(self):
+        (self.store / ".trainmeter").mkdir(parents=True)
+        self.store.chmod(0o777)
+        (self.folder / "diary").touch(0o644)
+        (self.store / ".trainmeter/history").symlink_to(self.folder / "diary")
+        self.measure(["true"])
+        self.assertEqual(mode(self.folder / "diary"), 0o644)
+
     def test_an_archive_is_open_to_no_more_people_than_its_source(self):
         self.measure(["true"])
         for name, bits in [("notes", 0o600), ("launch.sh", 0o750)]:

@@ -9,7 +9,7 @@ use nix::sys::statfs::{NFS_SUPER_MAGIC, statfs};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use walkdir::WalkDir;
 
@@ -40,6 +40,11 @@ fn is_unfinished(name: &str) -> bool {
 /// It changes whenever the file is replaced or written to.
 pub fn tag(file: &fs::Metadata) -> String {
     format!("{:x} {:x} {:x}.{:x}", file.ino(), file.size(), file.mtime(), file.mtime_nsec())
+}
+
+/// For changing its mode or its owner. Somebody else may have put a link there.
+pub fn open_folder_itself(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(nix::libc::O_DIRECTORY | nix::libc::O_NOFOLLOW).open(path)
 }
 
 /// A folder that is not there has none.
@@ -84,7 +89,8 @@ impl Directory {
             return;
         };
         for folder in layout::COMMON_FOLDERS {
-            let _ = File::open(self.root.join(folder)).and_then(|opened| root.impose(folder, &opened, None));
+            let _ = open_folder_itself(&self.root.join(folder))
+                .and_then(|opened| root.impose(folder, &opened, None));
         }
     }
 

@@ -1,6 +1,6 @@
 //! Writes a file in a directory under another name, so that it appears whole, synced and with its mode.
 
-use super::directory::{Directory, is_absent};
+use super::directory::{Directory, is_absent, open_folder_itself};
 use super::modes::Mode;
 use anyhow::{Context, Result};
 use std::fs::{self, DirBuilder, File};
@@ -68,7 +68,7 @@ impl Directory {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => continue,
                 made => made?,
             }
-            let made = File::open(&place)?;
+            let made = open_folder_itself(&place)?;
             self.mode()?.impose(folder, &made, original)?;
             self.hand_over(folder, &made)?;
             sync_folder_of(&place)?;
