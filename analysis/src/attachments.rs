@@ -70,12 +70,12 @@ impl Attachments {
             return Ok(());
         }
         let object = path.starts_with("result/").then(|| json::object(&file));
-        let fault = object
-            .as_ref()
-            .and_then(|object| object.as_ref().err())
-            .filter(|_| was_meant_as_an_object(name, &file));
-        let outcome =
-            fault.map_or(Ok(()), |fault| Err(format!("{name:.200} is kept, but gives no metrics: {fault}")));
+        let outcome = match &object {
+            Some(Err(fault)) if was_meant_as_an_object(name, &file) => {
+                Err(format!("{name:.200} is kept, but gives no metrics: {fault}"))
+            }
+            _ => Ok(()),
+        };
         if let Some(Ok(object)) = object {
             let writer = (member.to_owned(), attempt);
             let index = self.objects.iter().rposition(|(known, _)| *known == writer).unwrap_or_else(|| {

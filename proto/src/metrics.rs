@@ -1,5 +1,8 @@
 //! What the name of a job's metric says of it.
 
+/// The data that is not trained on.
+const SPLITS: [&str; 6] = ["dev", "eval", "test", "val", "valid", "validation"];
+
 fn words(name: &str) -> Vec<String> {
     // `valLoss` is two words too.
     let name = name.replace("Loss", "_loss");
@@ -14,32 +17,16 @@ fn mentions_loss(name: &str) -> bool {
 
 /// Such as `loss`, `train/loss` or `lm_loss`, and not `val_loss` or `loss_scale`.
 pub fn is_training_loss(name: &str) -> bool {
-    const OTHERS: [&str; 14] = [
-        "best",
-        "coef",
-        "dev",
-        "eval",
-        "fn",
-        "function",
-        "name",
-        "scale",
-        "std",
-        "test",
-        "type",
-        "val",
-        "valid",
-        "validation",
-    ];
+    const OTHERS: [&str; 9] = ["best", "coef", "fn", "function", "name", "scale", "std", "type", "weight"];
     mentions_loss(name) && {
         let words = words(name);
         words.iter().any(|word| word == "loss" || word == "trainloss")
-            && !words.iter().any(|word| OTHERS.contains(&word.as_str()) || word == "weight")
+            && !words.iter().any(|word| OTHERS.contains(&word.as_str()) || SPLITS.contains(&word.as_str()))
     }
 }
 
 /// Such as `val_loss` or `eval/loss`, and not `best_val_loss`.
 pub fn is_validation_loss(name: &str) -> bool {
-    const SPLITS: [&str; 6] = ["dev", "eval", "test", "val", "valid", "validation"];
     mentions_loss(name) && !is_training_loss(name) && {
         let mut words = words(name);
         words.retain(|word| !SPLITS.contains(&word.as_str()));

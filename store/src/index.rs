@@ -193,11 +193,15 @@ pub async fn read(
     if new_lines.len() > MOST_MISSES_OF_A_READER || (is_writer && (has_stale_lines || !new_lines.is_empty()))
     {
         // A folder may have been closed since its line was written.
-        let readers = store.readers_if_listed(folders).await?;
-        let is_kept = |place: &usize| is_known[*place] && readers[*place].is_some();
-        let listed = (0..folders.len()).filter(is_kept).map(|place| readers[place]).chain(new_readers);
-        let store = store.only_for(listed.flatten().fold(Readers::Everybody, Readers::and));
-        let renewed = renewed(file, |id| folders.binary_search(id).ok().filter(is_kept), new_lines).await?;
+        let known =
+            Vec::from_iter(folders.iter().zip(is_known).filter(|(_, is)| *is).map(|(id, _)| id.clone()));
+        let readers = store.readers_if_listed(&known).await?;
+        let is_kept = |id: &String| known.binary_search(id).is_ok_and(|at| readers[at].is_some());
+        let renewed =
+            renewed(file, |id| folders.binary_search(id).ok().filter(|_| is_kept(id)), new_lines).await?;
+        let store = store.only_for(
+            readers.into_iter().chain(new_readers).flatten().fold(Readers::Everybody, Readers::and),
+        );
         // The index is only a cache, so a failure to write it is no error.
         let _ = store.put(layout::INDEX, renewed.into()).await;
     }

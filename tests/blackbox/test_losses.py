@@ -19,6 +19,13 @@ class Suite:
         (self.folder / "score.json").write_text('{"score": 1}')
         return first
 
+    def assert_whole_once_restored(self, first):
+        for path, content in first.items():
+            self.put(path, content)
+        self.trainmeter("rebuild", "it")
+        self.trainmeter("verify")
+        self.assertEqual((self.result()["steps"]["observed"], self.result()["completeness"]["complete"]), (20, True))
+
     def test_attach_and_rebuild_refuse_and_leave_the_files_as_they_were(self):
         self.lose_first_attempt(lambda path, _: self.remove(path))
         for command in (["attach", "it", "score.json"], ["rebuild", "it"]):
@@ -45,11 +52,7 @@ class Suite:
         for command in (["attach", "it", "score.json"], ["rebuild", "it"], ["archive", "--to", "vault", "--move"]):
             self.assertIn(b"has lost some of its files", self.trainmeter(*command, code=1).stderr)
             self.trainmeter("verify", code=1)
-        for path, content in first.items():
-            self.put(path, content)
-        self.trainmeter("rebuild", "it")
-        self.trainmeter("verify")
-        self.assertEqual((self.result()["steps"]["observed"], self.result()["completeness"]["complete"]), (20, True))
+        self.assert_whole_once_restored(first)
 
     def test_a_later_attempt_does_not_hide_a_loss_that_took_the_manifest(self):
         self.lose_first_attempt(lambda path, _: self.remove(path))
@@ -72,11 +75,7 @@ class Suite:
         first = self.lose_first_attempt(lambda path, content: self.put(path, content[:-1] + bytes([content[-1] ^ 1])))
         self.measure(["true"])
         self.assertIn(b"is altered", self.trainmeter("verify", code=1).stdout)
-        for path, content in first.items():
-            self.put(path, content)
-        self.trainmeter("rebuild", "it")
-        self.trainmeter("verify")
-        self.assertEqual((self.result()["steps"]["observed"], self.result()["completeness"]["complete"]), (20, True))
+        self.assert_whole_once_restored(first)
 
     def test_an_archive_keeps_its_sound_copy_of_what_is_damaged_here(self):
         self.measure(stepping(10))

@@ -63,18 +63,18 @@ impl Streak {
 }
 
 impl LossWatcher {
-    pub fn is_watched(name: &str) -> bool {
-        is_training_loss(name) || is_gradient_norm(name) || is_validation_loss(name)
-    }
-
     /// `None` is a null. With `zero_hides_nan`, the framework logs 0 for steps whose loss was NaN.
+    /// Metrics other than losses and the gradient norm are ignored.
     pub fn push(&mut self, name: &str, value: Option<f64>, step: Option<i64>, zero_hides_nan: bool) {
+        let (is_training, is_norm) = (is_training_loss(name), is_gradient_norm(name));
+        if !(is_training || is_norm || is_validation_loss(name)) {
+            return;
+        }
         (self.reports, self.last_step) = (self.reports + 1, step);
         let is_sound = value.is_some_and(f64::is_finite);
-        if is_gradient_norm(name) {
+        if is_norm {
             return self.norm.push(value, is_sound, step, self.reports);
         }
-        let is_training = is_training_loss(name);
         let losses = if is_training { &mut self.losses } else { &mut self.validation_losses };
         if !losses.contains_key(name) && has_room_for(name, losses.len()) {
             losses.insert(name.into(), Streak::default());

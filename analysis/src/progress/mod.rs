@@ -240,8 +240,7 @@ impl Progress {
             }
             (FactKind::Crash, Some(Value::Text(text))) => self.crash(&text, attempt),
             (kind, Some(value)) => {
-                let is_watched = kind == FactKind::Metric && LossWatcher::is_watched(&fact.name);
-                if let (Value::Number(number), true) = (&value, is_watched) {
+                if let (FactKind::Metric, Value::Number(number)) = (kind, &value) {
                     let (watcher, step) =
                         (self.fact_watchers.entry(attempt).or_default(), self.last_steps.get(&attempt));
                     watcher.push(&fact.name, Some(*number), step.copied(), fact.source == "hf_trainer");

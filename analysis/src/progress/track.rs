@@ -327,9 +327,7 @@ impl TrackSummary {
         }
         let numbers = step.metrics.iter().map(|(name, value)| (name, Some(*value)));
         for (name, value) in numbers.chain(step.null_metrics.iter().map(|name| (name, None))) {
-            if LossWatcher::is_watched(name) {
-                self.watcher.push(name, value, Some(count), false);
-            }
+            self.watcher.push(name, value, Some(count), false);
         }
     }
 
