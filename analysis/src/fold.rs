@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use trainmeter_model::text::{fine_timestamp, timestamp};
-use trainmeter_model::{Acceptance, Edit, GapKind, GapResult, RowData, RowSink};
+use trainmeter_model::{Acceptance, Edit, GapKind, GapResult, RowData, RowSink, Sequences};
 use trainmeter_proto::samples::Readings;
 use trainmeter_proto::{Attachment, FailureKind, Kind, MarkerKind, Record, StoredBatch, json, names};
 
@@ -161,6 +161,25 @@ impl Fold {
 
     pub fn record_count(&self) -> u64 {
         self.state.records
+    }
+
+    pub(crate) fn sequences(&self) -> Sequences {
+        let agents = self.instances.iter().map(|(instance, (_, sequencer))| (instance, sequencer.seen()));
+        let addenda = self.addenda.iter().map(|instance| (instance, "1-1".to_owned()));
+        agents.chain(addenda).map(|(instance, seen)| (format!("{instance:016x}"), seen)).collect()
+    }
+
+    /// Those of these instances of which it has not been given every record.
+    pub fn lacking(&self, sequences: &Sequences) -> Sequences {
+        let has_all = |instance: u64, stretches: &str| {
+            self.addenda.contains(&instance)
+                || self.instances.get(&instance).is_some_and(|(_, sequencer)| sequencer.has_seen(stretches))
+        };
+        let mut lacking = sequences.clone();
+        lacking.retain(|instance, stretches| {
+            u64::from_str_radix(instance, 16).is_ok_and(|instance| !has_all(instance, stretches))
+        });
+        lacking
     }
 
     pub fn gpu_count(&self) -> usize {

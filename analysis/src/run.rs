@@ -69,6 +69,7 @@ impl Fold {
 
     /// A run that has not ended gets no files.
     pub fn finish(self, id: &str, now: Now, sink: &mut RowSink<'_>) -> Run {
+        let sequences = self.sequences();
         let mut state = self.drain(sink);
         let ending = ending::decide(&state.attempts, now);
         name_silences(&mut state, &ending);
@@ -168,6 +169,7 @@ impl Fold {
                 agents_expected: ending.agents_expected,
                 gaps: state.gaps.clone(),
                 records: state.records,
+                sequences,
             },
             live: (!has_ended).then(|| live(&state, &report, &ending)),
             other: report.kubebench.clone(),

@@ -64,6 +64,22 @@ impl Sequencer {
         self.foreseen.after(self.last).unwrap_or(self.last.saturating_add(1))
     }
 
+    /// The sequence numbers that it has been given, as in `1-500,502-600`.
+    pub fn seen(&self) -> String {
+        Vec::from_iter(self.seen.0.iter().map(|(first, last)| format!("{first}-{last}"))).join(",")
+    }
+
+    /// Whether it has been given all of these, which are written as by [`Self::seen`].
+    pub fn has_seen(&self, stretches: &str) -> bool {
+        let bounds = |stretch: &str| {
+            let (first, last) = stretch.split_once('-')?;
+            first.parse::<u64>().ok().zip(last.parse::<u64>().ok())
+        };
+        stretches.split(',').filter_map(bounds).all(|(first, last)| {
+            self.seen.0.range(..=first).next_back().is_some_and(|(_, &seen_last)| last <= seen_last)
+        })
+    }
+
     /// Whether it waits for a record that may never come.
     pub fn is_in_doubt(&self) -> bool {
         !self.early.is_empty() && self.foreseen.after(self.last).is_none()
@@ -128,6 +144,11 @@ mod tests {
         assert_eq!(accepted[3..], [(2, 6), (0, 7), (u64::MAX - 8, u64::MAX)]);
         assert_eq!((feed(&mut second), second.early_bytes), (accepted, 0));
         assert!(!first.has_missed);
+        assert_eq!(first.seen(), format!("1-3,6-7,{0}-{0}", u64::MAX));
+        assert_eq!(
+            ["2-3,6-6", "1-4", "3-6", "1-3,8-8"].map(|some| first.has_seen(some)),
+            [true, false, false, false]
+        );
         first.push(Record { sequence: 4, ..Record::default() }, |_, _| panic!("it is out of order"));
         assert!(first.has_missed);
     }

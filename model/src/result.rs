@@ -400,7 +400,13 @@ pub struct Completeness {
     pub gaps: Vec<GapResult>,
     /// How many distinct records this result covers.
     pub records: u64,
+    /// Which those are, so that nobody replaces this result unawares by one that lacks some.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub sequences: Sequences,
 }
+
+/// By instance, in hexadecimal, sequence numbers such as `1-500,502-600`.
+pub type Sequences = BTreeMap<String, String>;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]

@@ -15,6 +15,8 @@ class Proxy:
         # Counted if they are HTTP in the clear.
         self.requests = 0
         self.stalled = 0
+        # A stall holds up only data that has these bytes.
+        self.stalls_at = b""
         self.changed = threading.Condition()
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
@@ -56,8 +58,9 @@ class Proxy:
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 16):
                 with self.changed:
-                    self.stalled += self.fault == "stall"
-                    self.changed.wait_for(lambda: self.fault != "stall")
+                    if self.stalls_at in data:
+                        self.stalled += self.fault == "stall"
+                        self.changed.wait_for(lambda: self.fault != "stall")
                     self.requests += data.count(b" HTTP/1.1\r\n")
                 if self.fault == "503" and not is_answer:
                     source.sendall(SLOW_DOWN)

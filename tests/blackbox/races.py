@@ -24,6 +24,8 @@ class Race:
 
     def commands(self, here, there):
         again = ["run", "--quiet", "--store", here, "--run-id"]
+        # A slow writer has a live result for a while, and a quick one has none.
+        job = stepping(STEPS, self.random.choice([0.01, self.SPAN_S / 4]), first=STEPS + 1)
         return {
             "move out": ["archive", "--store", here, "--to", there, "--move"],
             "move out too": ["archive", "--store", here, "--to", there, "--move"],
@@ -32,8 +34,8 @@ class Race:
             "rebuild": ["rebuild", "r0", "--store", self.random.choice([here, there])],
             "show": ["show", "r1", "--store", there],
             "attach": ["attach", "r1", "score.json", "--store", here],
-            "write": [*again, "r0", "--", *stepping(STEPS, first=STEPS + 1)],
-            "write to the doomed": [*again, "doomed", "--", *stepping(STEPS, first=STEPS + 1)],
+            "write": [*again, "r0", "--", *job],
+            "write to the doomed": [*again, "doomed", "--", *job],
             "prune": ["prune", "--store", here, "--older-than", "0s", "--status", "failed", "--yes"],
             "delete": ["delete", "doomed", "--store", here],
         }

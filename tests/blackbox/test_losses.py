@@ -5,14 +5,40 @@ import os
 
 import minio
 from backends import InBucket, InDirectory
-from harness import TRAINMETER, Case, stepping
+from harness import TRAINMETER, Case, stepping, wait_for
+from proxy import Proxy
+
+# It takes its steps once the file `go` is there.
+WAITING = ["sh", "-c", 'until [ -e go ]; do sleep 0.05; done; exec "$@"', "sh"]
 
 
 class Suite:
+    def segments(self):
+        return {path: self.stored(path) for path in self.paths() if path.endswith(".pb.zst")}
+
+    def start_second_attempt(self, *flags):
+        job = self.start(TRAINMETER, "run", "--run-id", "it", *flags, "--", *WAITING, *stepping(10, first=11))
+        wait_for(lambda: len(self.result()["attempts"]) == 2, "the second attempt")
+        return job
+
+    def lose_while_going(self, lost):
+        job = self.start_second_attempt()
+        for path in lost:
+            self.remove(path)
+        return job
+
+    def assert_loss_is_seen(self, job):
+        (self.folder / "go").touch()
+        self.finish(job)
+        wait_for(lambda: "it/manifest.json" in self.paths(), "the run's files")
+        self.assertFalse(self.result()["completeness"]["complete"])
+        self.assertIn(b"has lost some of its files", self.trainmeter("verify", code=1).stdout)
+        self.assertIn(b"--force", self.trainmeter("rebuild", "it", code=1).stderr)
+
     def lose_first_attempt(self, damage):
         """Returns the segments that it has damaged, as they were."""
         self.measure(stepping(10))
-        first = {path: self.stored(path) for path in self.paths() if path.endswith(".pb.zst")}
+        first = self.segments()
         self.measure(stepping(10, first=11))
         for path, content in first.items():
             damage(path, content)
@@ -64,6 +90,38 @@ class Suite:
         self.trainmeter("rebuild", "it", "--force")
         self.trainmeter("verify")
         self.assertFalse(self.result()["completeness"]["complete"])
+
+    def test_an_attempt_that_is_lost_during_the_next_is_missed_until_it_is_restored(self):
+        self.measure(stepping(10))
+        first = self.segments()
+        self.assert_loss_is_seen(self.lose_while_going(first))
+        self.assert_whole_once_restored(first)
+
+    def test_a_run_that_loses_all_its_segments_while_it_goes_on_fails_verify(self):
+        self.measure(stepping(10))
+        job = self.start_second_attempt()
+        for path in [path for path in self.paths() if path.endswith(".pb.zst")]:
+            self.remove(path)
+        self.assert_loss_is_seen(job)
+
+    def test_an_attached_file_that_is_lost_during_the_next_attempt_is_missed(self):
+        self.measure(stepping(10))
+        first = self.segments()
+        self.trainmeter("attach", "it", "-", input=b'{"score": 1}')
+        self.assert_loss_is_seen(self.lose_while_going(self.segments().keys() - first.keys()))
+        self.trainmeter("rebuild", "it", "--force")
+        self.trainmeter("verify")
+
+    def test_a_loss_while_the_collector_is_down_is_seen_by_the_next(self):
+        collector, url = self.collector()
+        self.measure(stepping(10), "--collector", url)
+        first, job = self.segments(), self.start_second_attempt("--collector", url)
+        collector.kill()
+        collector.wait()
+        for path in first:
+            self.remove(path)
+        self.collector(port=int(url.rpartition(":")[2]))
+        self.assert_loss_is_seen(job)
 
     def test_a_manifest_that_is_lost_alone_is_no_loss(self):
         self.measure(["sh", "-c", "for s in 1 2 3 4 5 6 2 3 4 5 6 7; do echo step $s loss 1; sleep 0.02; done"])
@@ -123,4 +181,18 @@ class OnDirectory(Suite, InDirectory, Case):
 
 @minio.s3
 class OnS3(Suite, InBucket, Case):
-    pass
+    def test_an_attempt_that_is_deleted_during_the_next_is_no_loss(self):
+        self.measure(stepping(10))
+        way = Proxy(minio.endpoint())
+        self.addCleanup(way.close)
+        way.stalls_at = b".pb.zst</Key></Object>"
+        way.set_fault("stall")
+        delete = self.start(TRAINMETER, "delete", "it", env=self.variables(way.url))
+        wait_for(lambda: way.stalled, "the first deletion")
+        job = self.start_second_attempt()
+        way.set_fault(None)
+        self.assertIn(b"while it was being deleted", self.finish(delete, code=1).stderr)
+        (self.folder / "go").touch()
+        self.finish(job)
+        self.trainmeter("verify")
+        self.assertEqual((self.result()["steps"]["observed"], self.result()["completeness"]["complete"]), (10, True))

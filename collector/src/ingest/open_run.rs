@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use trainmeter_model::{Lease, Status};
 use trainmeter_proto::{Kind, Record, Source, names};
 use trainmeter_store::result_file::{self, Stored};
-use trainmeter_store::{backend, derive, locked, owner};
+use trainmeter_store::{locked, owner};
 
 const MOST_TICKS_AFTER_AN_ERROR: u32 = 12;
 
@@ -117,13 +117,6 @@ impl OpenRun {
         if owner.is_none() || self.handover.has_ended.load(Relaxed) {
             let stored = result_file::stored(&self.crew.store, &self.id).await?;
             let has_ended = matches!(stored, Some(Stored::Ours(result)) if result.status != Status::Running);
-            // A run that cannot be read must still take records.
-            if has_ended
-                && let Err(error) = derive::note_unnamed_loss(&self.crew.store, &self.id).await
-                && backend::may_pass(&error)
-            {
-                return Err(error);
-            }
             self.handover.has_ended.store(has_ended, Relaxed);
         }
         let namespace = owner::claim(&self.crew.store, &self.id, caller.namespace.as_deref()).await?;

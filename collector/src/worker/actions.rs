@@ -86,9 +86,6 @@ impl Worker {
         } else {
             self.fold.clear(held);
             let _permit = if self.run.is_large { self.crew.takeover().await } else { None };
-            if writes != Writes::Nothing {
-                derive::note_unnamed_loss(&self.crew.store, &self.id).await?;
-            }
             let (derivation, listing) =
                 Derivation::resume(&self.crew.store, &self.id, writes, self.fold.inbox.clone()).await?;
             let derivation = held.derivation.insert(derivation);

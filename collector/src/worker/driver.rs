@@ -13,7 +13,7 @@ use trainmeter_analysis::{Now, Outline};
 use trainmeter_model::{Lease, Status};
 use trainmeter_render::summary;
 use trainmeter_store::backend::{layout, may_pass};
-use trainmeter_store::derive::{self, Derivation, TurnLost};
+use trainmeter_store::derive::{Derivation, TurnLost};
 use trainmeter_store::records::Listing;
 use trainmeter_store::survey::{Since, Survey};
 use trainmeter_store::{now_unix_s, report_csv};
@@ -253,14 +253,12 @@ impl Worker {
             crew.note_outage();
         }
         let mut survey = survey?;
-        let is_outdated = held
-            .derivation
-            .as_ref()
-            .is_some_and(|derivation| derivation.is_outdated(&survey.segments, since));
-        if is_outdated {
+        let outdated = held.derivation.take_if(|derivation| derivation.is_outdated(&survey.segments, since));
+        let is_outdated = outdated.is_some();
+        if let Some(outdated) = outdated {
             self.fold.clear(held);
             if self.run.written.take().is_some_and(|written| !written.outline.has_ended) {
-                derive::retract(store, id).await?;
+                outdated.retract().await?;
             }
         }
         if is_outdated || (survey.segments.is_empty() && since != Since::START) {

@@ -82,6 +82,7 @@ pub(super) async fn delete_ours(
 
     // A writer stores first and looks for these two second, so one of us sees the other.
     if !Listing::of(store, id).await?.is_empty() {
+        store.put(&format!("{id}/{}", layout::PARTLY_DELETED), Default::default()).await?;
         owner::restore(store, id, owner.as_deref()).await?;
         store.put(&layout::open_marker(id), Default::default()).await?;
         bail!("it has had new records while it was being deleted, and those are kept in {store}");

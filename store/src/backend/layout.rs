@@ -38,6 +38,8 @@ pub const RECOVERY: &str = "recovery";
 pub const CHECKPOINT: &str = "recovery/checkpoint.trainmeter.zst";
 /// Followed by a number. The highest is that of the worker that writes the run's files.
 pub const TURN: &str = "recovery/turn.trainmeter.";
+/// Empty. The run was deleted while an agent added to it, so a result may cover records that are gone on purpose.
+pub const PARTLY_DELETED: &str = "recovery/deleted.trainmeter";
 pub const TABLES: &str = "metrics";
 pub const RESULT: &str = "result/result.json";
 pub const REPORT_PAGE: &str = "result/report.html";
@@ -51,7 +53,7 @@ pub fn is_common(path: &str) -> bool {
 
 /// Whether this path in a run's folder is only a worker's, and no part of the run.
 pub fn is_recovery(path: &str) -> bool {
-    path == CHECKPOINT || path.starts_with(TURN)
+    path == CHECKPOINT || path == PARTLY_DELETED || path.starts_with(TURN)
 }
 
 /// A part of a table. One that is written before the run's end has the start of its SHA-256 in its name, so that

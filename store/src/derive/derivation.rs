@@ -54,6 +54,8 @@ pub struct Derivation {
     pub(super) unsealed: Unsealed,
     /// Whether the folder may have a manifest, and parts that are not ours.
     pub(super) has_leftovers: bool,
+    /// Whether it has all the records of the written result, or their loss has a note.
+    pub(super) answers_for_result: bool,
     /// Whether it has fetched any segment lately, which means that others write to the run too.
     pub has_fetched: bool,
     /// The run's namespace, once it has been read.
@@ -76,6 +78,7 @@ impl Derivation {
             folded: Folded::default(),
             unsealed: Unsealed::new(id),
             has_leftovers: true,
+            answers_for_result: false,
             has_fetched: false,
             namespace: None,
         }
@@ -104,7 +107,7 @@ impl Derivation {
 
     pub(super) fn start_again(&mut self, fold: Fold) {
         (self.folded, self.unsealed) = (Folded { fold, ..Folded::default() }, Unsealed::new(&self.id));
-        self.has_leftovers = true;
+        (self.has_leftovers, self.answers_for_result) = (true, false);
     }
 
     pub fn writes(&self) -> Writes {
@@ -143,13 +146,7 @@ impl Derivation {
 
     /// Whether a segment that it has read is gone, other than into a pack. Then it no longer stands for the run.
     pub fn is_outdated(&self, listing: &Listing, since: Since) -> bool {
-        let packs = Vec::from_iter(listing.0.keys().filter(|name| pack::level(name) > 0));
-        self.segments().0.iter().filter(|(name, _)| since.covers(name)).any(|(name, size)| {
-            match listing.0.get(name) {
-                Some(listed) => listed != size,
-                None => !packs.iter().any(|pack| pack::may_hold(pack, name)),
-            }
-        })
+        listing.gone(self.segments()).any(|name| since.covers(name))
     }
 
     /// Reads the segments that are new to it. With `may_seal`, it seals whenever enough has come together.
@@ -320,8 +317,11 @@ impl Derivation {
         }
         run.result.namespace = self.namespace.clone().flatten();
         if has_ended {
-            let lost = losses::noted(&self.store, &self.id).await?;
-            damage.extend(lost.iter().map(|loss| format!("{} {}", loss.segment.path, loss.what)));
+            let lost = losses::noted(&self.store, &self.id).await?.into_iter();
+            damage.extend(
+                lost.filter(|loss| !self.is_restored(loss))
+                    .map(|loss| format!("{} {}", loss.segment.path, loss.what)),
+            );
         }
         let completeness = &mut run.result.completeness;
         completeness.complete &= damage.is_empty();

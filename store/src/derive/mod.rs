@@ -11,7 +11,6 @@ mod shortfall;
 mod tables;
 
 pub use derivation::{Derivation, TurnLost, Writes};
-pub use publish::retract;
 pub use shortfall::{note_unnamed_loss, open_losses};
 
 use crate::backend::{Store, layout};
@@ -22,11 +21,16 @@ use anyhow::Result;
 use trainmeter_analysis::{Now, Run};
 use trainmeter_model::{RunResult, Status};
 
-/// The run as its records stand. Writes nothing.
-pub async fn look(store: &Store, id: &str, now: Now) -> Result<Run> {
+async fn fold_stored(store: &Store, id: &str) -> Result<Derivation> {
     let (mut derivation, listing) =
         Derivation::resume(store, id, Writes::Nothing, Default::default()).await?;
     derivation.read(&listing, Since::START, false).await?;
+    Ok(derivation)
+}
+
+/// The run as its records stand. Writes nothing.
+pub async fn look(store: &Store, id: &str, now: Now) -> Result<Run> {
+    let mut derivation = fold_stored(store, id).await?;
     if derivation.is_small() {
         derivation.read_again().await?;
     }
@@ -35,7 +39,6 @@ pub async fn look(store: &Store, id: &str, now: Now) -> Result<Run> {
 
 /// Writes the result, and for a run that has ended every other file in its folder. The run is then open.
 pub async fn conclude(store: &Store, id: &str, now: Now) -> Result<RunResult> {
-    note_unnamed_loss(store, id).await?;
     Derivation::resume(store, id, Writes::Tables, Default::default()).await?.0.conclude(now).await
 }
 

@@ -2,8 +2,8 @@
 
 use super::derivation::{Derivation, Writes, table_sizes};
 use super::tables::Tables;
-use crate::backend::{Store, layout};
-use crate::folder::RunFolder;
+use crate::backend::layout;
+use crate::folder::{RunFolder, losses};
 use crate::hold;
 use crate::records::Listing;
 use crate::survey::{Since, Survey};
@@ -18,15 +18,25 @@ const GPUS_OF_A_WIDE_RUN: usize = 2048;
 /// When a small run has ended, less than this is not worth a pack.
 const LEAST_LAST_PACK_BYTES: u64 = 256 << 10;
 
-/// The run was deleted while we wrote, and what we wrote must not outlive its records.
-pub async fn retract(store: &Store, id: &str) -> Result<Listing> {
-    hold::wait_for_removal(store, id).await?;
-    let listing = Listing::of(store, id).await?;
-    RunFolder::open(store, id).await?.remove_derived(listing.is_empty()).await?;
-    Ok(listing)
-}
-
 impl Derivation {
+    /// For when segments that it has read are gone. If the run was deleted, what we wrote must not outlive them.
+    /// If they were lost, it must, to show that.
+    pub async fn retract(&self) -> Result<Listing> {
+        let (store, id) = (&self.store, &self.id);
+        hold::wait_for_removal(store, id).await?;
+        let listing = Listing::of(store, id).await?;
+        // A deletion takes every segment, and the turn too.
+        let has_turn = match self.writes {
+            Writes::All(turn) => turn.is_held(store, id).await?,
+            _ => false,
+        };
+        let is_all_gone = !has_turn && listing.gone(self.segments()).count() == self.segments().0.len();
+        if is_all_gone || store.exists(&format!("{id}/{}", layout::PARTLY_DELETED)).await? {
+            RunFolder::open(store, id).await?.remove_derived(!listing.is_empty()).await?;
+        }
+        Ok(listing)
+    }
+
     /// Writes the result of a run that goes on.
     ///
     /// `tag` is that of the result that we last wrote, and becomes that of the new one. While the survey shows it,
@@ -40,8 +50,9 @@ impl Derivation {
         let (store, id) = (&self.store.clone(), &self.id.clone());
         let result = Arc::new(self.run(now, &mut |_| {}).await?.result);
         let mut path = layout::RESULT.to_owned();
-        if tag.is_none() || *tag != survey.result_tag {
+        if tag.is_none() || *tag != survey.result_tag || !self.answers_for_result {
             let mut folder = self.open_folder(store, id).await?;
+            self.answer_for_result().await?;
             folder.remove_manifest().await?;
             path = folder.result_path();
         }
@@ -66,7 +77,7 @@ impl Derivation {
             // Another replica may have seen an exit that we had not, and we have just overwritten its result.
             listing = Listing::of(store, id).await?;
             if self.is_outdated(&listing, Since::START) && round < MOST_ROUNDS {
-                listing = retract(store, id).await?;
+                listing = self.retract().await?;
                 ensure!(!listing.is_empty(), "the run {id} has been deleted");
             // While a large run's agents come and go, its worker sees to that.
             } else if !listing.has_edge_beyond(self.segments()) || round >= MOST_ROUNDS || !self.is_small() {
@@ -110,6 +121,7 @@ impl Derivation {
         if is_from_zero || self.folded.fold.has_missed_records() || self.folded.fold.has_an_odd_clock() {
             self.read_again().await?;
         }
+        self.answer_for_result().await?;
 
         let is_worker = matches!(self.writes, Writes::All(_));
         // A wide run's result and its seal each take tens of megabytes, so they do not overlap.
@@ -160,6 +172,9 @@ impl Derivation {
         folder.remove_stray_parts(strays.into_keys()).await?;
         if is_small {
             store.delete(&format!("{id}/{}", layout::CHECKPOINT)).await?;
+        }
+        for loss in losses::noted(store, id).await?.iter().filter(|loss| self.is_restored(loss)) {
+            losses::remove_note(store, id, loss).await?;
         }
         store.stamp(id, true).await?;
         folder.write_manifest().await?;

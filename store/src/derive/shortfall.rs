@@ -1,44 +1,81 @@
-//! Finds lost records when the manifest is gone too. The written result then is all that tells what there was.
+//! Finds lost records when there is no manifest: a run that goes on has none, and it may be lost too.
+//!
+//! The written result then is all that tells what there was. So no fold replaces another's result before it has
+//! been held against that.
 
-use super::look;
-use crate::backend::Store;
+use super::{Derivation, fold_stored};
+use crate::backend::{Store, layout};
 use crate::folder::RunFolder;
 use crate::folder::losses::{self, Loss};
 use crate::hold;
 use crate::result_file::{Stored, stored};
 use anyhow::Result;
-use trainmeter_model::{Lease, Status};
+use trainmeter_model::{Completeness, Lease, Status};
 
-async fn unnamed_loss(store: &Store, id: &str) -> Result<Option<Loss>> {
-    // `config/` is written at a run's end, and is among the first to go when the run is deleted.
-    if !store.exists(&format!("{id}/config/command.json")).await?
-        || RunFolder::open(store, id).await?.manifest().await?.is_some()
-    {
+/// What the written result covers, unless the manifest knows better or records have been deleted on purpose.
+async fn covered(store: &Store, id: &str) -> Result<Option<Completeness>> {
+    if RunFolder::open(store, id).await?.manifest().await?.is_some() {
         return Ok(None);
     }
-    let written = match stored(store, id).await? {
-        Some(Stored::Ours(written)) if written.status != Status::Running => written.completeness.records,
-        _ => return Ok(None),
-    };
+    let Some(Stored::Ours(written)) = stored(store, id).await? else { return Ok(None) };
+    let (has_ended, covered) = (written.status != Status::Running, written.completeness);
+    // `config/` is written at a run's end, and is among the first to go when the run is deleted.
+    let is_deleted = (has_ended && !store.exists(&format!("{id}/config/command.json")).await?)
+        || store.exists(&format!("{id}/{}", layout::PARTLY_DELETED)).await?;
+    Ok((!is_deleted).then_some(covered))
+}
+
+impl Derivation {
+    fn shortfall(&self, covered: &Completeness) -> Option<Loss> {
+        let (fold, Completeness { records, sequences, .. }) = (&self.folded.fold, covered);
+        let lacking = fold.lacking(sequences);
+        // The results of the first release have only the number.
+        let has_fewer = sequences.is_empty() && fold.outline(crate::now(Lease::Expired)).records < *records;
+        (has_fewer || !lacking.is_empty()).then(|| Loss::unnamed(*records, lacking))
+    }
+
+    pub(super) fn is_restored(&self, loss: &Loss) -> bool {
+        !loss.sequences.is_empty() && self.folded.fold.lacking(&loss.sequences).is_empty()
+    }
+
+    /// Call it before the manifest is removed and the result replaced.
+    pub(super) async fn answer_for_result(&mut self) -> Result<()> {
+        let (store, id) = (&self.store, &self.id);
+        if !self.answers_for_result
+            && covered(store, id).await?.is_some_and(|covered| self.shortfall(&covered).is_some())
+        {
+            // Its writer may only have seen newer records than we have, so this looks anew.
+            note_unnamed_loss(store, id).await?;
+        }
+        self.answers_for_result = true;
+        Ok(())
+    }
+}
+
+async fn unnamed_loss(store: &Store, id: &str) -> Result<Option<Loss>> {
+    let Some(covered) = covered(store, id).await? else { return Ok(None) };
     // In this order, so that the records include all that the result's writer had.
-    let left = look(store, id, crate::now(Lease::Expired)).await?.result.completeness.records;
-    Ok((left < written).then(|| Loss::unnamed(written)))
+    Ok(fold_stored(store, id).await?.shortfall(&covered))
 }
 
 /// The losses that nobody has accepted, with a manifest or without.
 pub async fn open_losses(store: &Store, id: &str) -> Result<Vec<Loss>> {
-    let named = RunFolder::open(store, id).await?.open_losses().await?;
-    Ok(named.into_iter().chain(unnamed_loss(store, id).await?).collect())
+    let mut losses = RunFolder::open(store, id).await?.open_losses().await?;
+    if losses.iter().any(|loss| !loss.sequences.is_empty()) {
+        let stored = fold_stored(store, id).await?;
+        losses.retain(|loss| !stored.is_restored(loss));
+    }
+    losses.extend(unnamed_loss(store, id).await?);
+    Ok(losses)
 }
 
-/// Call it before the result is replaced, and before new records make up the number.
 pub async fn note_unnamed_loss(store: &Store, id: &str) -> Result<()> {
     if unnamed_loss(store, id).await?.is_none() {
         return Ok(());
     }
     hold::wait_for_removal(store, id).await?;
     match unnamed_loss(store, id).await? {
-        Some(loss) => losses::note(store, id, &loss.segment).await,
+        Some(loss) => losses::note_unnamed(store, id, &loss).await,
         None => Ok(()),
     }
 }

@@ -2,13 +2,14 @@
 //!
 //! A manifest is replaced whenever a run is derived again. Before that, each such segment gets a note in
 //! `records/lost/`. The note stays until the segment is restored, and a second file says that the loss is accepted.
-//! If the manifest is gone too, the segments have no names. One note then stands for them all, and it stays.
+//! With no manifest, the segments have no names. One note then stands for them all, and says which records they had.
 
 use super::{Entry, RunFolder};
 use crate::backend::{Store, layout};
 use crate::hold;
 use crate::records::{self, Listing, pack};
 use anyhow::Result;
+use trainmeter_model::Sequences;
 
 const NOTED: &str = ".json";
 const ACCEPTED: &str = ".accepted";
@@ -24,6 +25,8 @@ pub struct Loss {
     /// Such as "is missing" or "is altered".
     pub what: &'static str,
     pub is_accepted: bool,
+    /// Of segments with no names: the records that will show them to be restored.
+    pub sequences: Sequences,
 }
 
 fn name_of(segment: &Entry) -> &str {
@@ -48,22 +51,23 @@ async fn fault(store: &Store, id: &str, segment: &Entry) -> Result<Option<&'stat
     })
 }
 
-/// Each note, with its segment's fault unless that has been restored, and whether it is accepted.
-async fn notes(store: &Store, id: &str) -> Result<Vec<(Entry, Option<&'static str>, bool)>> {
+/// Each note's loss, and whether its segment has been restored.
+async fn notes(store: &Store, id: &str) -> Result<Vec<(Loss, bool)>> {
     let (folder, mut notes) = (format!("{id}/{}", layout::LOSSES), Vec::new());
     let names = store.files(&folder).await?;
     for stem in names.iter().filter_map(|name| name.strip_suffix(NOTED)).filter(|stem| !stem.starts_with('.'))
     {
         let is_accepted = names.contains(&format!("{stem}{ACCEPTED}"));
+        let Some(file) = store.get(&format!("{folder}/{stem}{NOTED}")).await? else { continue };
         if let Some(count) = stem.strip_prefix(UNNAMED).and_then(|count| count.parse().ok()) {
-            notes.push((Loss::unnamed(count).segment, Some(LACKS_SOME), is_accepted));
+            let loss = Loss::unnamed(count, serde_json::from_slice(&file).unwrap_or_default());
+            notes.push((Loss { is_accepted, ..loss }, false));
             continue;
         }
-        let Some(file) = store.get(&format!("{folder}/{stem}{NOTED}")).await? else { continue };
         let sha256 = serde_json::from_slice(&file).ok().and_then(|noted: Entry| noted.sha256);
         let segment = Entry { path: records::path_of(stem), size_bytes: 0, sha256 };
         let fault = fault(store, id, &segment).await?;
-        notes.push((segment, fault, is_accepted));
+        notes.push((Loss { is_accepted, ..Loss::of(segment, fault.unwrap_or_default()) }, fault.is_none()));
     }
     Ok(notes)
 }
@@ -75,10 +79,23 @@ pub async fn note(store: &Store, id: &str, segment: &Entry) -> Result<()> {
 
 /// The losses that have a note.
 pub async fn noted(store: &Store, id: &str) -> Result<Vec<Loss>> {
-    let notes = notes(store, id).await?.into_iter();
-    Ok(notes
-        .filter_map(|(segment, what, is_accepted)| Some(Loss { segment, what: what?, is_accepted }))
+    Ok(notes(store, id)
+        .await?
+        .into_iter()
+        .filter_map(|(loss, is_restored)| (!is_restored).then_some(loss))
         .collect())
+}
+
+pub async fn note_unnamed(store: &Store, id: &str, loss: &Loss) -> Result<()> {
+    store
+        .create(&note_path(id, &loss.segment, NOTED), serde_json::to_vec(&loss.sequences)?.into())
+        .await
+        .map(drop)
+}
+
+pub async fn remove_note(store: &Store, id: &str, loss: &Loss) -> Result<()> {
+    store.delete(&note_path(id, &loss.segment, ACCEPTED)).await?;
+    store.delete(&note_path(id, &loss.segment, NOTED)).await
 }
 
 impl RunFolder<'_> {
@@ -88,14 +105,14 @@ impl RunFolder<'_> {
         let mut losses = Vec::new();
         // A note knows better than a manifest that was written after the loss.
         let notes = notes(self.store, self.id).await?;
-        let is_noted = |entry: &Entry| notes.iter().any(|(noted, ..)| noted.path == entry.path);
+        let is_noted = |entry: &Entry| notes.iter().any(|(noted, _)| noted.segment.path == entry.path);
         for segment in manifest
             .files
             .iter()
             .filter(|entry| records::is_segment(&entry.path) && !is_noted(entry) && !sound(entry))
         {
             let what = fault(self.store, self.id, segment).await?;
-            losses.extend(what.map(|what| Loss { segment: segment.clone(), what, is_accepted: false }));
+            losses.extend(what.map(|what| Loss::of(segment.clone(), what)));
         }
         if !losses.is_empty() {
             // A pack is written before its inputs are deleted, so a listing made now has it.
@@ -128,12 +145,10 @@ impl RunFolder<'_> {
         for Loss { segment, .. } in losses {
             note(store, id, &segment).await?;
         }
-        for (segment, ..) in notes(store, id).await?.into_iter().filter(|(_, fault, _)| fault.is_none()) {
+        for (loss, _) in notes(store, id).await?.into_iter().filter(|(_, is_restored)| *is_restored) {
             // It has been restored, and the manifest may list it as it was while altered.
             store.delete(&self.in_store(&manifest_path)).await?;
-            for kind in [ACCEPTED, NOTED] {
-                store.delete(&note_path(id, &segment, kind)).await?;
-            }
+            remove_note(store, id, &loss).await?;
         }
         Ok(())
     }
@@ -148,10 +163,14 @@ impl RunFolder<'_> {
 }
 
 impl Loss {
+    fn of(segment: Entry, what: &'static str) -> Self {
+        Self { segment, what, is_accepted: false, sequences: Sequences::new() }
+    }
+
     /// Of a run that had so many records.
-    pub fn unnamed(records: u64) -> Self {
+    pub fn unnamed(records: u64, sequences: Sequences) -> Self {
         let segment = Entry { path: layout::RECORDS.into(), size_bytes: records, sha256: None };
-        Self { segment, what: LACKS_SOME, is_accepted: false }
+        Self { sequences, ..Self::of(segment, LACKS_SOME) }
     }
 
     /// Why a command will not go on.

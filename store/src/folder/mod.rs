@@ -175,11 +175,12 @@ impl<'a> RunFolder<'a> {
         Ok(())
     }
 
-    /// For a run whose records have been deleted. Claims go only with the last record.
-    pub async fn remove_derived(&self, with_claims: bool) -> Result<()> {
-        let (claims, mut files): (Vec<_>, Vec<_>) =
-            self.store.files(self.id).await?.into_iter().partition(|path| path.starts_with(layout::CLAIMS));
-        files.extend(claims.into_iter().filter(|_| with_claims));
+    /// For a run whose records have been deleted. Claims, and the sign of the deletion, go only with the last record.
+    pub async fn remove_derived(&self, has_records: bool) -> Result<()> {
+        let goes_last = |path: &String| path.starts_with(layout::CLAIMS) || path == layout::PARTLY_DELETED;
+        let (last, mut files): (Vec<_>, Vec<_>) =
+            self.store.files(self.id).await?.into_iter().partition(goes_last);
+        files.extend(last.into_iter().filter(|_| !has_records));
         for path in files.iter().filter(|path| self.is_derived(path)) {
             self.store.delete(&self.in_store(path)).await?;
         }

@@ -75,6 +75,16 @@ impl Listing {
         self.0.len() < SMALL_COUNT && self.0.values().sum::<u64>() < SMALL_BYTES
     }
 
+    /// The segments of an earlier listing that are cut or gone, other than into a pack.
+    pub fn gone<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = &'a String> {
+        let packs = Vec::from_iter(self.0.keys().filter(|name| pack::level(name) > 0));
+        let is_gone = move |(name, size): &(&String, &u64)| match self.0.get(*name) {
+            Some(listed) => listed != *size,
+            None => !packs.iter().any(|pack| pack::may_hold(pack, name)),
+        };
+        earlier.0.iter().filter(is_gone).map(|(name, _)| name)
+    }
+
     pub fn edges(&self) -> usize {
         self.0.keys().filter(|name| name.contains(EDGE)).count()
     }
