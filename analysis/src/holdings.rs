@@ -35,28 +35,13 @@ fn span(attempt: &AttemptResult, result: &RunResult) -> Option<[f64; 2]> {
 }
 
 pub fn of(result: &RunResult) -> Vec<Holding> {
-    // For each node: how many GPUs it has, and how many its live attempts see. Several may see the same.
-    let mut nodes = BTreeMap::<&str, (i64, i64)>::new();
-    result.gpus.iter().for_each(|gpu| nodes.entry(&gpu.node).or_default().0 += 1);
-    let mut changes = Vec::new();
-    for attempt in &result.attempts {
-        let Some(((all, _), [from_s, to_s])) = nodes.get(&*attempt.node).zip(span(attempt, result)) else {
-            continue;
-        };
-        let gpus = attempt.gpus.map_or(*all, |gpus| gpus as i64);
-        changes.extend([(from_s, &*attempt.node, gpus), (to_s.max(from_s), &*attempt.node, -gpus)]);
-    }
-    changes.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let grain_s = GRAIN_SHARE * result.duration_s.unwrap_or(0.0);
-    let (mut held, mut gpus) = (Vec::<Holding>::new(), 0);
-    for pair in changes.windows(2) {
-        let [(from_unix_s, node, change), (to_unix_s, ..)] = *pair else { continue };
-        let (all, seen) = nodes.entry(node).or_default();
-        gpus += (*seen + change).min(*all) - (*seen).min(*all);
-        *seen += change;
+    let spans = result.attempts.iter().filter_map(|attempt| Some((attempt, span(attempt, result)?)));
+    let (mut held, grain_s) = (Vec::<Holding>::new(), GRAIN_SHARE * result.duration_s.unwrap_or(0.0));
+    for pair in result.gpu_counts(spans).windows(2) {
+        let [(from_unix_s, gpus), (to_unix_s, _)] = *pair else { continue };
         let next = Holding { from_unix_s, to_unix_s, gpus: gpus as f64 };
         match held.last_mut().filter(|last| last.to_unix_s == from_unix_s) {
-            _ if gpus <= 0 || to_unix_s == from_unix_s => {}
+            _ if gpus == 0 || to_unix_s == from_unix_s => {}
             Some(last) if last.gpus == next.gpus || to_unix_s - last.from_unix_s < grain_s => {
                 let gpu_s = 3600.0 * gpu_hours(&[*last, next], f64::MIN..f64::MAX);
                 let mean =

@@ -130,27 +130,40 @@ impl RunResult {
         if members.len() == self.attempts.len() {
             return self.gpus.len();
         }
-        // For each node: how many GPUs it has, and how many its attempts see. Several may see the same.
-        let mut nodes = BTreeMap::<&str, (i64, i64)>::new();
-        self.gpus.iter().for_each(|gpu| nodes.entry(&gpu.node).or_default().0 += 1);
-        let (mut changes, mut next_starts_s) = (Vec::new(), BTreeMap::new());
-        for (place, attempt) in self.attempts.iter().enumerate().rev() {
+        let mut next_starts_s = BTreeMap::new();
+        let spans = self.attempts.iter().enumerate().rev().map(|(place, attempt)| {
             // A result of an earlier release has only the attempts' order.
             let [from_s, to_s] = attempt.span_s.unwrap_or([place as f64, f64::MAX]);
             let to_s = next_starts_s.insert(&attempt.member, from_s).map_or(to_s, |next_s| to_s.min(next_s));
+            (attempt, [from_s, to_s])
+        });
+        let most = self.gpu_counts(spans).into_iter().map(|(_, count)| count).max();
+        most.filter(|most| *most > 0).unwrap_or(self.gpus.len())
+    }
+
+    /// How many GPUs it has from each time on, if its attempts have these spans.
+    pub fn gpu_counts<'a>(
+        &self,
+        spans: impl Iterator<Item = (&'a AttemptResult, [f64; 2])>,
+    ) -> Vec<(f64, usize)> {
+        // For each node: how many GPUs it has, and how many its live attempts see. Several may see the same.
+        let mut nodes = BTreeMap::<&str, (i64, i64)>::new();
+        self.gpus.iter().for_each(|gpu| nodes.entry(&gpu.node).or_default().0 += 1);
+        let mut changes = Vec::new();
+        for (attempt, [from_s, to_s]) in spans {
             if let Some((all, _)) = nodes.get(&*attempt.node).filter(|_| from_s < to_s) {
                 let gpus = attempt.gpus.map_or(*all, |gpus| gpus as i64);
                 changes.extend([(from_s, gpus, &*attempt.node), (to_s, -gpus, &*attempt.node)]);
             }
         }
         changes.sort_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
-        let counts = changes.into_iter().scan(0, |count, (_, change, node)| {
+        let counts = changes.into_iter().scan(0, |count, (at_s, change, node)| {
             let (all, seen) = nodes.entry(node).or_default();
             *count += (*seen + change).min(*all) - (*seen).min(*all);
             *seen += change;
-            Some(*count)
+            Some((at_s, *count as usize))
         });
-        counts.max().filter(|most| *most > 0).map_or(self.gpus.len(), |most| most as usize)
+        counts.collect()
     }
 
     pub fn crash(&self) -> Option<&Finding> {
