@@ -163,7 +163,7 @@ impl Fold {
         self.state.records
     }
 
-    pub(crate) fn sequences(&self) -> Sequences {
+    pub fn sequences(&self) -> Sequences {
         let agents = self.instances.iter().map(|(instance, (_, sequencer))| (instance, sequencer.seen()));
         let addenda = self.addenda.iter().map(|instance| (instance, "1-1".to_owned()));
         agents.chain(addenda).map(|(instance, seen)| (format!("{instance:016x}"), seen)).collect()

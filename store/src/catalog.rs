@@ -7,7 +7,7 @@ use crate::hold::{Hold, Need};
 use crate::records::Listing;
 use crate::result_file::{Stored, stored};
 use anyhow::{Context, Result, bail, ensure};
-use trainmeter_model::{Lease, RunResult, RunSummary, Status};
+use trainmeter_model::{EndReason, Lease, RunResult, RunSummary, Status, unix_ms};
 
 enum Lookup {
     /// The result, and whether the stored files are behind it.
@@ -40,7 +40,8 @@ async fn find(store: &Store, id: &str, lease: Lease) -> Result<Lookup> {
             "its records and its result are missing; restore them, or remove {}",
             store.locate(id)
         );
-        return written.map_or(otherwise, |result| Ok(Lookup::Run(Box::new(result), false)));
+        return written
+            .map_or(otherwise, |result| Ok(Lookup::Run(Box::new(without_records(result, lease)), false)));
     }
     let fresh = derive::look(store, id, crate::now(lease)).await?.result;
     if let Some(ended) =
@@ -50,6 +51,22 @@ async fn find(store: &Store, id: &str, lease: Lease) -> Result<Lookup> {
         return Ok(Lookup::Run(Box::new(ended.clone()), false));
     }
     Ok(Lookup::Run(Box::new(ended.filter(|ended| is_as_good(ended, &fresh)).unwrap_or(fresh)), true))
+}
+
+/// A live result whose records are gone has only its own word for when the run was last heard.
+fn without_records(result: RunResult, lease: Lease) -> RunResult {
+    let heard_at = result.live.as_ref().and_then(|live| live.heard_at.clone());
+    let silent_s = heard_at.as_deref().and_then(unix_ms).map(|ms| crate::now_unix_s() - ms as f64 / 1e3);
+    if result.status != Status::Running || silent_s.is_some_and(|silent_s| !lease.is_over(silent_s)) {
+        return result;
+    }
+    RunResult {
+        status: Status::Lost,
+        end_reason: Some(EndReason::WentSilent),
+        ended_at: heard_at,
+        live: None,
+        ..result
+    }
 }
 
 /// Whether a written end still stands beside a result from the records. Its collector may have had a shorter lease.

@@ -16,13 +16,15 @@ class Suite:
     def segments(self):
         return {path: self.stored(path) for path in self.paths() if path.endswith(".pb.zst")}
 
-    def start_second_attempt(self, *flags):
+    def start_next_attempt(self, *flags):
+        (self.folder / "go").unlink(missing_ok=True)
+        attempts = len(self.result()["attempts"])
         job = self.start(TRAINMETER, "run", "--run-id", "it", *flags, "--", *WAITING, *stepping(10, first=11))
-        wait_for(lambda: len(self.result()["attempts"]) == 2, "the second attempt")
+        wait_for(lambda: len(self.result()["attempts"]) > attempts, "the next attempt")
         return job
 
     def lose_while_going(self, lost):
-        job = self.start_second_attempt()
+        job = self.start_next_attempt()
         for path in lost:
             self.remove(path)
         return job
@@ -99,10 +101,13 @@ class Suite:
 
     def test_a_run_that_loses_all_its_segments_while_it_goes_on_fails_verify(self):
         self.measure(stepping(10))
-        job = self.start_second_attempt()
-        for path in [path for path in self.paths() if path.endswith(".pb.zst")]:
-            self.remove(path)
+        job = self.start_next_attempt()
+        self.remove_all("it/records/", "it/recovery/")
         self.assert_loss_is_seen(job)
+
+    def test_a_worker_misses_what_it_has_read_though_the_result_is_lost_too(self):
+        self.measure(stepping(10))
+        self.assert_loss_is_seen(self.lose_while_going([*self.segments(), "it/result/result.json"]))
 
     def test_an_attached_file_that_is_lost_during_the_next_attempt_is_missed(self):
         self.measure(stepping(10))
@@ -115,13 +120,73 @@ class Suite:
     def test_a_loss_while_the_collector_is_down_is_seen_by_the_next(self):
         collector, url = self.collector()
         self.measure(stepping(10), "--collector", url)
-        first, job = self.segments(), self.start_second_attempt("--collector", url)
+        first, job = self.segments(), self.start_next_attempt("--collector", url)
         collector.kill()
         collector.wait()
         for path in first:
             self.remove(path)
         self.collector(port=int(url.rpartition(":")[2]))
         self.assert_loss_is_seen(job)
+
+    def remove_all(self, *starts):
+        for path in [path for path in self.paths() if path.startswith(starts)]:
+            self.remove(path)
+
+    def test_a_second_loss_of_the_same_size_is_not_accepted_with_the_first(self):
+        self.measure(["true"])
+        for _ in range(2):
+            self.remove_all(*self.segments(), "it/manifest.json")
+            self.measure(["true"])
+            self.trainmeter("verify", code=1)
+            self.trainmeter("rebuild", "it", "--force")
+            self.trainmeter("verify")
+
+    def test_a_loss_outlives_its_note(self):
+        self.lose_first_attempt(lambda path, _: self.remove(path))
+        self.measure(["true"])
+        self.remove_all("it/records/lost/")
+        self.assertIn(b"--force", self.trainmeter("rebuild", "it", code=1).stderr)
+        self.assertFalse(self.measure(["true"])["completeness"]["complete"])
+        self.trainmeter("verify", code=1)
+        self.trainmeter("rebuild", "it", "--force")
+        self.trainmeter("verify")
+
+    def test_files_stay_ours_when_their_claims_are_lost(self):
+        self.measure(stepping(10))
+        files = {path for path in self.paths() if not path.startswith("it/records/")}
+        for repair in (lambda: self.trainmeter("rebuild", "it"), lambda: self.measure(stepping(10, 0.1, first=11))):
+            self.remove_all("it/records/claims/")
+            repair()
+            self.trainmeter("verify")
+            self.assertEqual({path for path in self.paths() if not path.startswith("it/records/")}, files)
+        self.remove_all("it/records/claims/")
+        self.trainmeter("delete", "it")
+        self.assertEqual([path for path in self.paths() if path.startswith("it/")], [])
+
+    def test_force_keeps_the_files_of_a_run_that_has_lost_every_record(self):
+        result = self.measure(stepping(10))
+        self.remove_all("it/records/")
+        self.assertIn(b"--force", self.trainmeter("rebuild", "it", code=1).stderr)
+        self.trainmeter("verify", code=1)
+        self.trainmeter("rebuild", "it", "--force")
+        self.trainmeter("verify")
+        self.trainmeter("archive", "--to", "vault", "--move")
+        self.trainmeter("verify", "--store", "vault")
+        self.assertEqual(self.listed("--store", "vault"), [result])
+
+    def test_a_run_that_was_going_when_it_lost_every_record_does_not_go_on_for_ever(self):
+        collector, url = self.collector()
+        self.measure(["true"], "--collector", url)
+        job = self.start_next_attempt("--collector", url, "--flush-timeout", "1s")
+        collector.kill()
+        collector.wait()
+        (self.folder / "go").touch()
+        self.finish(job)
+        self.remove_all(*self.segments())
+        wait_for(lambda: self.listed("--lease", "2s")[0]["status"] == "lost", "the lease to end")
+        self.trainmeter("verify", "--lease", "2s", code=1)
+        self.trainmeter("delete", "it", "--lease", "2s")
+        self.assertEqual(self.listed(), [])
 
     def test_a_manifest_that_is_lost_alone_is_no_loss(self):
         self.measure(["sh", "-c", "for s in 1 2 3 4 5 6 2 3 4 5 6 7; do echo step $s loss 1; sleep 0.02; done"])
@@ -189,10 +254,11 @@ class OnS3(Suite, InBucket, Case):
         way.set_fault("stall")
         delete = self.start(TRAINMETER, "delete", "it", env=self.variables(way.url))
         wait_for(lambda: way.stalled, "the first deletion")
-        job = self.start_second_attempt()
+        job = self.start_next_attempt()
         way.set_fault(None)
         self.assertIn(b"while it was being deleted", self.finish(delete, code=1).stderr)
         (self.folder / "go").touch()
         self.finish(job)
         self.trainmeter("verify")
         self.assertEqual((self.result()["steps"]["observed"], self.result()["completeness"]["complete"]), (10, True))
+        self.assert_loss_is_seen(self.lose_while_going(self.segments()))

@@ -257,9 +257,9 @@ impl Worker {
         let is_outdated = outdated.is_some();
         if let Some(outdated) = outdated {
             self.fold.clear(held);
-            if self.run.written.take().is_some_and(|written| !written.outline.has_ended) {
-                outdated.retract().await?;
-            }
+            self.run.written = None;
+            // A deletion takes the result too. One that is left stays, to show what has been lost.
+            outdated.account_for_gone_segments(false).await?;
         }
         if is_outdated || (survey.segments.is_empty() && since != Since::START) {
             survey = Survey::of(store, id, Since::START).await?;

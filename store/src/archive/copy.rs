@@ -14,7 +14,7 @@ use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use std::collections::BTreeMap;
-use trainmeter_model::{Lease, RunSummary, Status};
+use trainmeter_model::{Lease, RunResult, RunSummary, Status};
 
 const FILES_AT_ONCE: usize = 4;
 
@@ -104,7 +104,7 @@ impl Transfer<'_> {
             bail!(loss.refusal(id));
         }
         let mut files = wanted(&source, is_behind);
-        if !files.keys().any(|path| records::is_segment(path)) {
+        if source.manifest.is_none() && !files.keys().any(|path| records::is_segment(path)) {
             // Only the last step of a move leaves a result without records.
             let is_there = source.folder.has_result_of(&target.folder);
             ensure!(is_there, "it has neither records nor a manifest");
@@ -166,7 +166,7 @@ impl Transfer<'_> {
         }
         ensure!(!derive::is_behind(to, id).await?, "it is not finished in {to}; try again later");
         if self.moves {
-            copied.left_behind = self.clear(&RunSummary::of(&run), &source, &verified, hold).await?;
+            copied.left_behind = self.clear(&run, &source, &verified, hold).await?;
         }
         Ok(copied)
     }
@@ -208,11 +208,11 @@ impl Transfer<'_> {
         }
         let damaged = |what: &str| {
             let advice = if source.folder.is_derived(&file.path) {
-                "derives it again"
+                "` derives it again"
             } else {
-                "--force accepts the loss"
+                " --force` accepts the loss"
             };
-            format!("{} {what}; `trainmeter rebuild {id}` {advice}", from.locate(&path))
+            format!("{} {what}; `trainmeter rebuild {id}{advice}", from.locate(&path))
         };
         match source.sizes.get(&file.path) {
             Some(&found) => ensure!(found == size, damaged("is altered")),
@@ -234,7 +234,7 @@ impl Transfer<'_> {
     /// Returns whether anything is left.
     async fn clear(
         &self,
-        run: &RunSummary,
+        run: &RunResult,
         source: &RunInStore<'_>,
         verified: &[Entry],
         hold: &Hold,
@@ -254,7 +254,7 @@ impl Transfer<'_> {
                 from.delete(&path).await?;
             }
         }
-        remove::delete_ours(from, id, &listing, hold, Some(run)).await
+        remove::delete_ours(from, run, &listing, hold, Some(&RunSummary::of(run))).await
     }
 }
 

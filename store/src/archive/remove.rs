@@ -7,7 +7,7 @@ use crate::records::{self, Listing};
 use crate::{catalog, history, outbox, owner};
 use anyhow::{Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use trainmeter_model::{Lease, RunSummary, Status};
+use trainmeter_model::{Lease, RunResult, RunSummary, Status};
 
 const DELETIONS_AT_ONCE: usize = 16;
 
@@ -29,7 +29,7 @@ pub async fn remove(store: &Store, chosen: &RunSummary, lease: Lease, is_disowne
         if is_disowned {
             history::forget(store, chosen).await?;
         }
-        delete_ours(store, &chosen.id, &listing, &hold, (!is_disowned).then_some(chosen)).await
+        delete_ours(store, &run, &listing, &hold, (!is_disowned).then_some(chosen)).await
     };
     let left_behind = removed.await;
     hold.release().await;
@@ -48,11 +48,12 @@ async fn delete_all(store: &Store, id: &str, paths: &[String], hold: &Hold) -> R
 /// A run that is half deleted still shows its true result, and can be deleted again. Returns whether anything is left.
 pub(super) async fn delete_ours(
     store: &Store,
-    id: &str,
+    run: &RunResult,
     listing: &Listing,
     hold: &Hold,
     for_history: Option<&RunSummary>,
 ) -> Result<bool> {
+    let id = &*run.id;
     let owner = owner::of(store, id).await?;
     delete_all(store, id, &Vec::from_iter(listing.0.keys().map(|name| records::path_of(name))), hold).await?;
 
@@ -82,7 +83,8 @@ pub(super) async fn delete_ours(
 
     // A writer stores first and looks for these two second, so one of us sees the other.
     if !Listing::of(store, id).await?.is_empty() {
-        store.put(&format!("{id}/{}", layout::PARTLY_DELETED), Default::default()).await?;
+        let deleted = serde_json::to_vec(&run.completeness.sequences)?;
+        store.put(&format!("{id}/{}", layout::PARTLY_DELETED), deleted.into()).await?;
         owner::restore(store, id, owner.as_deref()).await?;
         store.put(&layout::open_marker(id), Default::default()).await?;
         bail!("it has had new records while it was being deleted, and those are kept in {store}");

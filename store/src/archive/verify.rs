@@ -5,7 +5,7 @@ use crate::folder::{Entry, RunFolder, losses};
 use crate::hold::{Hold, Need};
 use crate::records::{self, Listing};
 use crate::{catalog, derive};
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use futures::{StreamExt, stream};
 use serde::Serialize;
 use trainmeter_model::{Lease, RunResult, Status};
@@ -76,14 +76,36 @@ pub async fn verify(store: &Store, id: &str, lease: Lease, progress: OnBytes<'_>
 
 /// Unless forced, it will not replace files with ones made from fewer records.
 pub async fn rebuild(store: &Store, id: &str, lease: Lease, is_forced: bool) -> Result<RunResult> {
-    if Listing::of(store, id).await?.is_empty() {
-        catalog::show(store, id, lease).await?;
-        bail!("the run {id} has no records to rebuild it from");
-    }
+    let left = match Listing::of(store, id).await?.is_empty() {
+        true => Some(catalog::show(store, id, lease).await?),
+        false => None,
+    };
     let hold = Hold::take(&[(store, Need::Always)], id, false).await?;
-    let rebuilt = rebuild_held(store, id, lease, is_forced).await;
+    let rebuilt = match left {
+        Some(result) => keep_without_records(store, id, is_forced).await.map(|()| result),
+        None => rebuild_held(store, id, lease, is_forced).await,
+    };
     hold.release().await;
     rebuilt
+}
+
+/// Accepts the loss of all records. The other files were made from all of them, and stay as they are.
+async fn keep_without_records(store: &Store, id: &str, is_forced: bool) -> Result<()> {
+    let mut folder = RunFolder::open(store, id).await?;
+    let cause = format!("the run {id} has no records to rebuild it from; restore them, or");
+    let Some((_, manifest)) = folder.manifest().await? else {
+        bail!("{cause} remove it with `trainmeter delete {id}`");
+    };
+    ensure!(is_forced, "{cause} keep its other files as they are with `trainmeter rebuild {id} --force`");
+    folder.accept_losses().await?;
+    // With their old hashes, so that one which is altered still shows.
+    let sizes = store.sizes(id).await?;
+    for entry in manifest.files {
+        if folder.is_derived(&entry.path) && sizes.contains_key(&entry.path) {
+            folder.note_entry(entry);
+        }
+    }
+    folder.write_manifest().await
 }
 
 async fn rebuild_held(store: &Store, id: &str, lease: Lease, is_forced: bool) -> Result<RunResult> {

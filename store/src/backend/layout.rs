@@ -38,7 +38,7 @@ pub const RECOVERY: &str = "recovery";
 pub const CHECKPOINT: &str = "recovery/checkpoint.trainmeter.zst";
 /// Followed by a number. The highest is that of the worker that writes the run's files.
 pub const TURN: &str = "recovery/turn.trainmeter.";
-/// Empty. The run was deleted while an agent added to it, so a result may cover records that are gone on purpose.
+/// The sequence numbers that were deleted while an agent added to the run. A result may still cover them.
 pub const PARTLY_DELETED: &str = "recovery/deleted.trainmeter";
 pub const TABLES: &str = "metrics";
 pub const RESULT: &str = "result/result.json";

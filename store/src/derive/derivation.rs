@@ -3,7 +3,8 @@
 use super::checkpoint::Folded;
 use super::tables::Tables;
 use crate::backend::{Store, layout};
-use crate::folder::{Entry, RunFolder, losses};
+use crate::folder::losses::{self, Loss};
+use crate::folder::{Entry, RunFolder};
 use crate::owner;
 use crate::records::pack::{self, OpenPack};
 use crate::records::{self, Content, Inbox, Listing, SegmentReader, frames};
@@ -209,7 +210,7 @@ impl Derivation {
                             size_bytes: 0,
                             sha256: Some(promised.into()),
                         };
-                        losses::note(&self.store, &self.id, &entry).await?;
+                        losses::note(&self.store, &self.id, &Loss::of(entry, "is altered")).await?;
                     }
                     self.folded.sha256s.insert(name.clone(), sha256);
                 }

@@ -4,7 +4,6 @@ use super::derivation::{Derivation, Writes, table_sizes};
 use super::tables::Tables;
 use crate::backend::layout;
 use crate::folder::{RunFolder, losses};
-use crate::hold;
 use crate::records::Listing;
 use crate::survey::{Since, Survey};
 use anyhow::{Result, ensure};
@@ -19,24 +18,6 @@ const GPUS_OF_A_WIDE_RUN: usize = 2048;
 const LEAST_LAST_PACK_BYTES: u64 = 256 << 10;
 
 impl Derivation {
-    /// For when segments that it has read are gone. If the run was deleted, what we wrote must not outlive them.
-    /// If they were lost, it must, to show that.
-    pub async fn retract(&self) -> Result<Listing> {
-        let (store, id) = (&self.store, &self.id);
-        hold::wait_for_removal(store, id).await?;
-        let listing = Listing::of(store, id).await?;
-        // A deletion takes every segment, and the turn too.
-        let has_turn = match self.writes {
-            Writes::All(turn) => turn.is_held(store, id).await?,
-            _ => false,
-        };
-        let is_all_gone = !has_turn && listing.gone(self.segments()).count() == self.segments().0.len();
-        if is_all_gone || store.exists(&format!("{id}/{}", layout::PARTLY_DELETED)).await? {
-            RunFolder::open(store, id).await?.remove_derived(!listing.is_empty()).await?;
-        }
-        Ok(listing)
-    }
-
     /// Writes the result of a run that goes on.
     ///
     /// `tag` is that of the result that we last wrote, and becomes that of the new one. While the survey shows it,
@@ -52,7 +33,7 @@ impl Derivation {
         let mut path = layout::RESULT.to_owned();
         if tag.is_none() || *tag != survey.result_tag || !self.answers_for_result {
             let mut folder = self.open_folder(store, id).await?;
-            self.answer_for_result().await?;
+            self.answer_for_result(&folder).await?;
             folder.remove_manifest().await?;
             path = folder.result_path();
         }
@@ -70,6 +51,10 @@ impl Derivation {
             round += 1;
             ensure!(!listing.is_empty(), "the run {id} has no records");
             if self.is_outdated(&listing, Since::START) {
+                if round == 1 {
+                    listing = self.account_for_gone_segments(false).await?;
+                    ensure!(!listing.is_empty(), "the run {id} has no records");
+                }
                 self.start_again(Fold::default());
             }
             let result = self.write_files(&listing, now).await?;
@@ -77,7 +62,7 @@ impl Derivation {
             // Another replica may have seen an exit that we had not, and we have just overwritten its result.
             listing = Listing::of(store, id).await?;
             if self.is_outdated(&listing, Since::START) && round < MOST_ROUNDS {
-                listing = self.retract().await?;
+                listing = self.account_for_gone_segments(true).await?;
                 ensure!(!listing.is_empty(), "the run {id} has been deleted");
             // While a large run's agents come and go, its worker sees to that.
             } else if !listing.has_edge_beyond(self.segments()) || round >= MOST_ROUNDS || !self.is_small() {
@@ -121,7 +106,7 @@ impl Derivation {
         if is_from_zero || self.folded.fold.has_missed_records() || self.folded.fold.has_an_odd_clock() {
             self.read_again().await?;
         }
-        self.answer_for_result().await?;
+        self.answer_for_result(&folder).await?;
 
         let is_worker = matches!(self.writes, Writes::All(_));
         // A wide run's result and its seal each take tens of megabytes, so they do not overlap.
@@ -174,6 +159,7 @@ impl Derivation {
             store.delete(&format!("{id}/{}", layout::CHECKPOINT)).await?;
         }
         for loss in losses::noted(store, id).await?.iter().filter(|loss| self.is_restored(loss)) {
+            folder.remove_manifest().await?;
             losses::remove_note(store, id, loss).await?;
         }
         store.stamp(id, true).await?;

@@ -13,14 +13,17 @@ use trainmeter_model::Sequences;
 
 const NOTED: &str = ".json";
 const ACCEPTED: &str = ".accepted";
-/// Followed by the number of records that there were.
-const UNNAMED: &str = "fewer-than-";
+/// Followed by a hash that tells one such loss from another.
+const UNNAMED: &str = "unnamed-";
+const MISSING: &str = "is missing";
 const LACKS_SOME: &str = "has lost some of its files";
 
 /// Whether a segment is known to be as this entry says.
 type Sound<'a> = &'a (dyn Fn(&Entry) -> bool + Sync);
 
 pub struct Loss {
+    /// That of its note, without the ending.
+    name: String,
     pub segment: Entry,
     /// Such as "is missing" or "is altered".
     pub what: &'static str,
@@ -33,16 +36,9 @@ fn name_of(segment: &Entry) -> &str {
     segment.path.rsplit('/').next().unwrap_or("")
 }
 
-fn note_path(id: &str, segment: &Entry, kind: &str) -> String {
-    match &*segment.path {
-        layout::RECORDS => format!("{id}/{}/{UNNAMED}{}{kind}", layout::LOSSES, segment.size_bytes),
-        _ => format!("{id}/{}/{}{kind}", layout::LOSSES, name_of(segment)),
-    }
-}
-
 async fn fault(store: &Store, id: &str, segment: &Entry) -> Result<Option<&'static str>> {
     Ok(match store.get(&format!("{id}/{}", segment.path)).await? {
-        None => Some("is missing"),
+        None => Some(MISSING),
         Some(file) => {
             let is_sound =
                 segment.sha256.as_ref().is_some_and(|promised| crate::sha256_of(&file).starts_with(promised));
@@ -59,22 +55,26 @@ async fn notes(store: &Store, id: &str) -> Result<Vec<(Loss, bool)>> {
     {
         let is_accepted = names.contains(&format!("{stem}{ACCEPTED}"));
         let Some(file) = store.get(&format!("{folder}/{stem}{NOTED}")).await? else { continue };
-        if let Some(count) = stem.strip_prefix(UNNAMED).and_then(|count| count.parse().ok()) {
-            let loss = Loss::unnamed(count, serde_json::from_slice(&file).unwrap_or_default());
-            notes.push((Loss { is_accepted, ..loss }, false));
-            continue;
+        let mut loss = Loss { is_accepted, ..Loss::of_note(stem) };
+        let mut is_restored = false;
+        if stem.starts_with(UNNAMED) {
+            loss.sequences = serde_json::from_slice(&file).unwrap_or_default();
+        } else {
+            loss.segment.sha256 = serde_json::from_slice(&file).ok().and_then(|noted: Entry| noted.sha256);
+            let fault = fault(store, id, &loss.segment).await?;
+            (loss.what, is_restored) = (fault.unwrap_or_default(), fault.is_none());
         }
-        let sha256 = serde_json::from_slice(&file).ok().and_then(|noted: Entry| noted.sha256);
-        let segment = Entry { path: records::path_of(stem), size_bytes: 0, sha256 };
-        let fault = fault(store, id, &segment).await?;
-        notes.push((Loss { is_accepted, ..Loss::of(segment, fault.unwrap_or_default()) }, fault.is_none()));
+        notes.push((loss, is_restored));
     }
     Ok(notes)
 }
 
-/// The entry may have only the start of the segment's SHA-256.
-pub async fn note(store: &Store, id: &str, segment: &Entry) -> Result<()> {
-    store.create(&note_path(id, segment, NOTED), serde_json::to_vec(segment)?.into()).await.map(drop)
+pub async fn note(store: &Store, id: &str, loss: &Loss) -> Result<()> {
+    let content = match loss.name.starts_with(UNNAMED) {
+        true => serde_json::to_vec(&loss.sequences)?,
+        false => serde_json::to_vec(&loss.segment)?,
+    };
+    store.create(&loss.note_path(id, NOTED), content.into()).await.map(drop)
 }
 
 /// The losses that have a note.
@@ -86,16 +86,9 @@ pub async fn noted(store: &Store, id: &str) -> Result<Vec<Loss>> {
         .collect())
 }
 
-pub async fn note_unnamed(store: &Store, id: &str, loss: &Loss) -> Result<()> {
-    store
-        .create(&note_path(id, &loss.segment, NOTED), serde_json::to_vec(&loss.sequences)?.into())
-        .await
-        .map(drop)
-}
-
 pub async fn remove_note(store: &Store, id: &str, loss: &Loss) -> Result<()> {
-    store.delete(&note_path(id, &loss.segment, ACCEPTED)).await?;
-    store.delete(&note_path(id, &loss.segment, NOTED)).await
+    store.delete(&loss.note_path(id, ACCEPTED)).await?;
+    store.delete(&loss.note_path(id, NOTED)).await
 }
 
 impl RunFolder<'_> {
@@ -122,7 +115,14 @@ impl RunFolder<'_> {
                 !listing.0.contains_key(name)
                     && listing.0.keys().any(|pack| !is_listed(pack) && pack::may_hold(pack, name))
             };
-            losses.retain(|loss| !is_packed(name_of(&loss.segment)));
+            losses.retain(|loss| !is_packed(&loss.name));
+        }
+        // A note can be lost too, and its loss still stands.
+        let listed = manifest.files.iter().filter(|entry| entry.path.starts_with(layout::LOSSES));
+        for name in listed.filter_map(|entry| name_of(entry).strip_suffix(NOTED)) {
+            if !notes.iter().map(|(noted, _)| noted).chain(&losses).any(|loss| loss.name == name) {
+                losses.push(Loss::of_note(name));
+            }
         }
         Ok(losses)
     }
@@ -142,8 +142,8 @@ impl RunFolder<'_> {
             hold::wait_for_removal(store, id).await?;
             losses = self.unnoted_losses(sound).await?;
         }
-        for Loss { segment, .. } in losses {
-            note(store, id, &segment).await?;
+        for loss in losses {
+            note(store, id, &loss).await?;
         }
         for (loss, _) in notes(store, id).await?.into_iter().filter(|(_, is_restored)| *is_restored) {
             // It has been restored, and the manifest may list it as it was while altered.
@@ -155,22 +155,42 @@ impl RunFolder<'_> {
 
     pub async fn accept_losses(&self) -> Result<()> {
         self.note_losses(&|_| false).await?;
-        for Loss { segment, .. } in noted(self.store, self.id).await? {
-            self.store.put(&note_path(self.id, &segment, ACCEPTED), Default::default()).await?;
+        for loss in noted(self.store, self.id).await? {
+            self.store.put(&loss.note_path(self.id, ACCEPTED), Default::default()).await?;
         }
         Ok(())
     }
 }
 
 impl Loss {
-    fn of(segment: Entry, what: &'static str) -> Self {
-        Self { segment, what, is_accepted: false, sequences: Sequences::new() }
+    /// The entry may have only the start of the segment's SHA-256.
+    pub fn of(segment: Entry, what: &'static str) -> Self {
+        Self {
+            name: name_of(&segment).into(),
+            segment,
+            what,
+            is_accepted: false,
+            sequences: Sequences::new(),
+        }
     }
 
-    /// Of a run that had so many records.
+    /// As far as the name of its note tells.
+    fn of_note(name: &str) -> Self {
+        let (path, what) = match name.starts_with(UNNAMED) {
+            true => (layout::RECORDS.into(), LACKS_SOME),
+            false => (records::path_of(name), MISSING),
+        };
+        Self { name: name.into(), ..Self::of(Entry { path, size_bytes: 0, sha256: None }, what) }
+    }
+
+    /// Of a run that had so many records, and now lacks some of these.
     pub fn unnamed(records: u64, sequences: Sequences) -> Self {
-        let segment = Entry { path: layout::RECORDS.into(), size_bytes: records, sha256: None };
-        Self { sequences, ..Self::of(segment, LACKS_SOME) }
+        let told = if sequences.is_empty() { records.to_string() } else { format!("{sequences:?}") };
+        Self { sequences, ..Self::of_note(&format!("{UNNAMED}{:.16}", crate::sha256_of(told.as_bytes()))) }
+    }
+
+    fn note_path(&self, id: &str, ending: &str) -> String {
+        format!("{id}/{}/{}{ending}", layout::LOSSES, self.name)
     }
 
     /// Why a command will not go on.

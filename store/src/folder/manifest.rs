@@ -1,6 +1,6 @@
 //! `manifest.json`: the size and SHA-256 of a run's files, and so which records the others cover.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::RunFolder;
 use crate::backend::layout;
@@ -18,6 +18,9 @@ pub struct Manifest {
     schema_version: u32,
     id: String,
     pub files: Vec<Entry>,
+    /// A second copy, so that our files stay ours if `records/` is lost.
+    #[serde(default)]
+    claims: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     incomplete: Option<String>,
 }
@@ -70,6 +73,16 @@ impl RunFolder<'_> {
         Ok(None)
     }
 
+    /// Takes back the claims that only the manifest still has.
+    pub(super) async fn recover_claims(&mut self) -> Result<()> {
+        if let Some((path, manifest)) = self.manifest().await? {
+            let lost = manifest.claims.into_iter().chain([path]).filter(|path| !self.claimed.contains(path));
+            self.unwritten_claims.extend(lost);
+            self.claimed.extend(self.unwritten_claims.iter().cloned());
+        }
+        Ok(())
+    }
+
     pub async fn freshness(&self) -> Result<Freshness> {
         let Some((_, manifest)) = self.manifest().await? else {
             return Ok(Freshness::Behind);
@@ -109,6 +122,8 @@ impl RunFolder<'_> {
     pub async fn remove_manifest(&mut self) -> Result<()> {
         let path = self.ours(layout::MANIFEST.into()).await?;
         if self.claimed.contains(&path) {
+            self.recover_claims().await?;
+            self.claim(Vec::new()).await?;
             self.store.delete(&self.in_store(&path)).await?;
         }
         Ok(())
@@ -150,6 +165,7 @@ impl RunFolder<'_> {
             schema_version: SCHEMA_VERSION,
             id: self.id.into(),
             files: known.into_values().collect(),
+            claims: std::mem::take(&mut self.claimed),
             incomplete,
         };
         self.store.put(&self.in_store(&own_path), pretty_json(&manifest).into()).await

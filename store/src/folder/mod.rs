@@ -24,6 +24,8 @@ pub struct RunFolder<'a> {
     store: &'a Store,
     id: &'a str,
     claimed: BTreeSet<String>,
+    /// Those of them whose files have been lost. They are written again with the next claim.
+    unwritten_claims: BTreeSet<String>,
     /// `result.json` needs no claim: its content says whose it is.
     result_is_foreign: bool,
     result_sha256: Option<String>,
@@ -52,6 +54,7 @@ impl<'a> RunFolder<'a> {
             store,
             id,
             claimed: BTreeSet::new(),
+            unwritten_claims: BTreeSet::new(),
             result_is_foreign: false,
             result_sha256: None,
             known: BTreeMap::new(),
@@ -66,6 +69,9 @@ impl<'a> RunFolder<'a> {
         }
         folder.result_sha256 = sha256;
         folder.read_claims().await?;
+        if folder.has_result() && !folder.claimed.contains(layout::MANIFEST) {
+            folder.recover_claims().await?;
+        }
         Ok(folder)
     }
 
@@ -73,8 +79,12 @@ impl<'a> RunFolder<'a> {
         if self.result_is_foreign { layout::beside_foreign(layout::RESULT) } else { layout::RESULT.into() }
     }
 
+    pub fn has_result(&self) -> bool {
+        self.result_sha256.is_some()
+    }
+
     pub fn has_result_of(&self, other: &Self) -> bool {
-        self.result_sha256.is_some() && self.result_sha256 == other.result_sha256
+        self.has_result() && self.result_sha256 == other.result_sha256
     }
 
     /// Whether deriving the run makes this file.
@@ -116,6 +126,7 @@ impl<'a> RunFolder<'a> {
         while !self.claimed.contains(&path) && self.store.exists(&self.in_store(&path)).await? {
             // Another replica may have claimed and written it just now.
             self.read_claims().await?;
+            self.recover_claims().await?;
             if !self.claimed.contains(&path) {
                 path = layout::beside_foreign(&path);
             }
@@ -124,9 +135,12 @@ impl<'a> RunFolder<'a> {
     }
 
     async fn claim(&mut self, paths: Vec<&String>) -> Result<()> {
+        let unwritten = std::mem::take(&mut self.unwritten_claims);
         let is_new =
             |path: &&String| !path.starts_with("result/result.") && self.claimed.insert((*path).clone());
-        let list = String::from_iter(paths.into_iter().filter(is_new).map(|path| format!("{path}\n")));
+        let list = String::from_iter(
+            paths.into_iter().filter(is_new).chain(&unwritten).map(|path| format!("{path}\n")),
+        );
         if !list.is_empty() {
             let path = format!("{}/{:.16}.txt", layout::CLAIMS, crate::sha256_of(list.as_bytes()));
             self.note(path.clone(), list.as_bytes());
