@@ -212,6 +212,7 @@ def main():
     parser.add_argument(
         "--device", default="cuda", choices=["cuda", "cpu"], help="cpu tries this script out, on stand-ins"
     )
+    parser.add_argument("--store", help="a new folder in which to keep the runs")
     parser.add_argument("--job", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.job == "hang":
@@ -219,20 +220,25 @@ def main():
     if arguments.job:
         return (train if arguments.job == "events" else train_silently)(arguments.seconds, arguments.device)
 
-    with tempfile.TemporaryDirectory() as store:
-        job, rows, result = measure(arguments, store)
-        compared = comparisons(job, rows, result) + inside_comparisons(arguments, store, job["uuid"])
-        overheads = {
-            "overhead, %": overhead_pct(arguments, store),
-            "overhead inside, %": overhead_pct(arguments, store, ["--inside"], "silent"),
-        }
     verdicts = []
-    for name, ours, theirs, allowed in compared:
-        verdicts.append(ours == theirs if allowed is None else ours is not None and abs(ours - theirs) <= allowed)
-        print(f"{'ok' if verdicts[-1] else 'WRONG':5} {name:20} trainmeter {ours}, reference {theirs}")
-    for name, (slowdown, margin) in overheads.items():
-        verdicts.append(slowdown - margin <= 0.5)
-        print(f"{'ok' if verdicts[-1] else 'WRONG':5} {name:20} {slowdown:.2f} +/- {margin:.2f}, allowed 0.5")
+
+    def judge(name, is_right, figures):
+        verdicts.append(is_right)
+        print(f"{'ok' if is_right else 'WRONG':5} {name:20} {figures}", flush=True)
+
+    def compare(rows):
+        for name, ours, theirs, allowed in rows:
+            is_right = ours == theirs if allowed is None else ours is not None and abs(ours - theirs) <= allowed
+            judge(name, is_right, f"trainmeter {ours}, reference {theirs}")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        store = arguments.store or scratch
+        job, rows, result = measure(arguments, store)
+        compare(comparisons(job, rows, result))
+        compare(inside_comparisons(arguments, store, job["uuid"]))
+        for name, flags, kind in [("overhead, %", [], "events"), ("overhead inside, %", ["--inside"], "silent")]:
+            slowdown, margin = overhead_pct(arguments, store, flags, kind)
+            judge(name, slowdown - margin <= 0.5, f"{slowdown:.2f} +/- {margin:.2f}, allowed 0.5")
     print(
         "with no reference to compare:",
         json.dumps({key: result[key] for key in ("efficiency", "gpus", "missing")}, indent=1),
