@@ -142,6 +142,8 @@ class Files(Case):
         self.trainmeter("attach", "it", "-", input=b'{"f1": 0.91}')
         self.trainmeter("rebuild", "it")
         after = self.result()
+        (added,) = after["completeness"]["sequences"].keys() - before["completeness"]["sequences"].keys()
+        before["completeness"]["sequences"][added] = "1-1"
         before["completeness"]["records"] += 1
         self.assertEqual(after, {**before, "metrics": {"loss": 2.0, "f1": 0.91}})
         self.assertRegex(
