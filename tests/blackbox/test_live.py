@@ -137,7 +137,7 @@ class Index(Case):
         # The index, the open runs, and two stretches each of folders and of stamps.
         self.assertEqual((len(listed()), proxy.requests), (1100, 6))
         self.trainmeter("run", "--run-id", "new", "--", "true")
-        self.assertLess(proxy.requests, 150)
+        self.assertLess(proxy.requests, 100)
         stale = minio.request("GET", f"{bucket}/.trainmeter/index.v1.jsonl.zst")
         self.trainmeter("run", "--run-id", "new", "--", "false", code=1)
         self.trainmeter("delete", "run-7")
