@@ -207,12 +207,11 @@ impl Transfer<'_> {
             expected = Some(here);
         }
         let damaged = |what: &str| {
-            let advice = if source.folder.is_derived(&file.path) {
-                "` derives it again"
-            } else {
-                " --force` accepts the loss"
+            let (flag, effect) = match source.folder.is_derived(&file.path) {
+                true => ("", "derives it again"),
+                false => (" --force", "accepts the loss"),
             };
-            format!("{} {what}; `trainmeter rebuild {id}{advice}", from.locate(&path))
+            format!("{} {what}; `trainmeter rebuild {id}{flag}` {effect}", from.locate(&path))
         };
         match source.sizes.get(&file.path) {
             Some(&found) => ensure!(found == size, damaged("is altered")),

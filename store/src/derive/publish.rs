@@ -46,15 +46,14 @@ impl Derivation {
     pub async fn conclude(&mut self, now: Now) -> Result<RunResult> {
         let (store, id) = (&self.store.clone(), &self.id.clone());
         let mut listing = Listing::of(store, id).await?;
+        if self.is_outdated(&listing, Since::START) && !listing.is_empty() {
+            listing = self.account_for_gone_segments(false).await?;
+        }
         let mut round = 0;
         loop {
             round += 1;
             ensure!(!listing.is_empty(), "the run {id} has no records");
             if self.is_outdated(&listing, Since::START) {
-                if round == 1 {
-                    listing = self.account_for_gone_segments(false).await?;
-                    ensure!(!listing.is_empty(), "the run {id} has no records");
-                }
                 self.start_again(Fold::default());
             }
             let result = self.write_files(&listing, now).await?;

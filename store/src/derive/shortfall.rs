@@ -87,31 +87,31 @@ impl Derivation {
     }
 }
 
-async fn unnamed_loss(store: &Store, id: &str) -> Result<Option<Loss>> {
-    let Some(covered) = covered(store, id, &RunFolder::open(store, id).await?).await? else {
-        return Ok(None);
-    };
+async fn unnamed_loss(store: &Store, id: &str, folder: &RunFolder<'_>) -> Result<Option<Loss>> {
+    let Some(covered) = covered(store, id, folder).await? else { return Ok(None) };
     // In this order, so that the records include all that the result's writer had.
     Ok(fold_stored(store, id).await?.shortfall(&covered))
 }
 
 /// The losses that nobody has accepted, with a manifest or without.
 pub async fn open_losses(store: &Store, id: &str) -> Result<Vec<Loss>> {
-    let mut losses = RunFolder::open(store, id).await?.open_losses().await?;
+    let folder = RunFolder::open(store, id).await?;
+    let mut losses = folder.open_losses().await?;
     if losses.iter().any(|loss| !loss.sequences.is_empty()) {
         let stored = fold_stored(store, id).await?;
         losses.retain(|loss| !stored.is_restored(loss));
     }
-    losses.extend(unnamed_loss(store, id).await?);
+    losses.extend(unnamed_loss(store, id, &folder).await?);
     Ok(losses)
 }
 
 pub async fn note_unnamed_loss(store: &Store, id: &str) -> Result<()> {
-    if unnamed_loss(store, id).await?.is_none() {
+    let folder = RunFolder::open(store, id).await?;
+    if unnamed_loss(store, id, &folder).await?.is_none() {
         return Ok(());
     }
     hold::wait_for_removal(store, id).await?;
-    match unnamed_loss(store, id).await? {
+    match unnamed_loss(store, id, &RunFolder::open(store, id).await?).await? {
         Some(loss) => losses::note(store, id, &loss).await,
         None => Ok(()),
     }
